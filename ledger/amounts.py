@@ -1,0 +1,62 @@
+"""What a ceiling counts. Money is an integer of nano-dollars inside and a decimal string outside."""
+
+from typing import Final, Literal, NamedTuple
+
+Dimension = Literal["usd", "total_tokens", "output_tokens", "reasoning_tokens", "calls", "seconds"]
+
+#: The dimensions that calls add up, in the order of `Amounts`. `seconds` comes from the clock.
+COUNTED: Final[tuple[Dimension, ...]] = (
+    "usd",
+    "total_tokens",
+    "output_tokens",
+    "reasoning_tokens",
+    "calls",
+)
+DIMENSIONS: Final[tuple[Dimension, ...]] = (*COUNTED, "seconds")
+
+NANO: Final = 10**9
+#: Times are integer microseconds since the Unix epoch.
+SECOND: Final = 10**6
+#: The largest ceiling, and the most that one step adds. Redis scripts are exact up to 2**53.
+AMOUNT_MAX: Final = 9_000_000 * NANO
+
+
+class Amounts(NamedTuple):
+    """A quantity in every counted dimension."""
+
+    usd: int = 0
+    total_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+    calls: int = 0
+    #: Calls whose cost is unknown, and so missing from `usd`. No ceiling counts this.
+    unpriced: int = 0
+
+
+NOTHING: Final = Amounts()
+
+
+def format_usd(nano: int) -> str:
+    """Spell nano-dollars as an exact decimal with no trailing zeros: 540000 is "0.00054"."""
+    whole, fraction = divmod(abs(nano), NANO)
+    text = f"{whole}.{fraction:09d}".rstrip("0") if fraction else str(whole)
+    return f"-{text}" if nano < 0 else text
+
+
+def dollars(nano: int) -> str:
+    """Spell nano-dollars for people, exactly, with at least the cents: "$0.90"."""
+    whole, _, fraction = format_usd(abs(nano)).partition(".")
+    return f"{'-' if nano < 0 else ''}${int(whole):,}.{fraction:0<2}"
+
+
+def public_value(dimension: str, value: int) -> str | int:
+    """A figure as JSON and headers carry it."""
+    return format_usd(value) if dimension == "usd" else value
+
+
+def describe(dimension: str, value: int) -> str:
+    """A figure with its unit, for a sentence."""
+    if dimension == "usd":
+        return dollars(value)
+    unit = dimension.replace("_", " ")
+    return f"{value:,} {unit[:-1] if value == 1 else unit}"

@@ -1,0 +1,166 @@
+"""The one interface of a store. It compares, adds and appends atomically, and knows no policy.
+
+A store keeps five things, the first four ordered by the UTF-8 bytes of their keys:
+
+- calls: an append-only list of entries for each call id;
+- docs: small documents, each with a revision that counts its writes (0 while absent);
+- marks: bare keys, which serve as indexes;
+- sums: rows of `WIDTH` integers. Slot 0 is the time of the row's first posting;
+- leases: a time for each call in flight.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Final, Literal, NamedTuple, Protocol
+
+from msgspec import Struct
+
+#: Raised with any change to what a store holds or to `ledger.records`, along with a migration.
+FORMAT_VERSION: Final = 1
+
+WIDTH: Final = 24
+Row = tuple[int, ...]
+#: What an absent row reads as.
+EMPTY_ROW: Final[Row] = (0,) * WIDTH
+
+#: Microseconds since the Unix epoch.
+Clock = Callable[[], int]
+
+
+class StoreError(Exception):
+    """The store cannot be used as it is. The message says why and holds no credential."""
+
+
+class StoreUnavailable(StoreError):
+    """The store did not answer in time, or cannot write. A change may or may not have applied."""
+
+
+class Doc(NamedTuple):
+    revision: int
+    body: bytes
+
+
+class Put(NamedTuple):
+    """Write a document, provided that it is at `revision`. A body of None only checks."""
+
+    key: str
+    revision: int
+    body: bytes | None
+
+
+class Append(NamedTuple):
+    """Add entries to a call, provided that it has `count` so far."""
+
+    call_id: str
+    count: int
+    entries: tuple[bytes, ...]
+
+
+class Posting(NamedTuple):
+    """Add (slot, delta) pairs to each of some rows. No delta is beyond `AMOUNT_MAX` in size."""
+
+    keys: Sequence[str]
+    deltas: Sequence[tuple[int, int]]
+
+
+class Bound(NamedTuple):
+    """Require that some slots of a row, before the change, add up to no more than `at_most`."""
+
+    key: str
+    slots: tuple[int, ...]
+    at_most: int
+
+
+class Change(Struct, frozen=True, gc=False):
+    """One atomic step: if every condition holds, all of it applies; otherwise none."""
+
+    #: Goes in slot 0 of the rows that this change creates.
+    at: int = 0
+    append: Append | None = None
+    #: When the lease of the appended call expires. None ends any lease that it has.
+    lease: int | None = None
+    puts: Sequence[Put] = ()
+    bounds: Sequence[Bound] = ()
+    postings: Sequence[Posting] = ()
+    marks: Sequence[str] = ()
+    drop_marks: Sequence[str] = ()
+    drop_docs: Sequence[str] = ()
+    drop_sums: Sequence[str] = ()
+    #: (call id, count): remove a call and its lease, provided that it has `count` entries.
+    drop_calls: Sequence[tuple[str, int]] = ()
+
+
+class Applied(NamedTuple):
+    """The answer to a change. Counts and revisions are checked before bounds."""
+
+    #: "conflict": a count or revision differs. "blocked": a bound does not hold.
+    status: Literal["ok", "conflict", "blocked"]
+    #: The position of the first bound that does not hold, else -1.
+    bound: int
+    #: At least the rows that the change names in bounds and postings, as they stood just after
+    #: it or a little later. Empty after a conflict is allowed. Shared: never modify it.
+    sums: Mapping[str, Row]
+
+
+class Span(NamedTuple):
+    """A page of keys that begin with `prefix` and lie strictly between `after` and `before`."""
+
+    prefix: str = ""
+    after: str | None = None
+    before: str | None = None
+    limit: int = 100
+    #: Start from the high end.
+    reverse: bool = False
+
+
+class Health(NamedTuple):
+    #: Ways in which this store, as it is set up, could lose data.
+    warnings: tuple[str, ...]
+    used_bytes: int
+    #: The most that it can use, where that is known.
+    max_bytes: int | None
+
+
+class Store(Protocol):
+    """Every awaitable answers, or raises `StoreUnavailable`, within the store's timeout.
+
+    Changes from one process apply in the order of their `apply` calls, and apply at most once:
+    a store never resends one whose fate it does not know.
+    """
+
+    #: "sqlite" or "redis", and where it is, with no credential.
+    kind: str
+    location: str
+
+    def now(self) -> int:
+        """The store's own time, which all processes share. Makes no round trip."""
+
+    def apply(self, change: Change) -> Awaitable[Applied]:
+        """Queue the change at once. The answer comes when it is committed."""
+
+    async def read(
+        self, docs: Sequence[str] = (), sums: Sequence[str] = ()
+    ) -> tuple[dict[str, Doc], dict[str, Row]]:
+        """Those of the documents that exist, and all of the rows, as of one moment."""
+
+    async def entries(self, call_ids: Sequence[str]) -> list[list[bytes]]:
+        """The entries of each call, in order; none for an unknown call."""
+
+    async def scan_calls(self, span: Span) -> list[str]: ...
+
+    async def scan_marks(self, span: Span) -> list[str]: ...
+
+    async def scan_docs(self, span: Span) -> list[tuple[str, Doc]]: ...
+
+    async def scan_sums(self, span: Span) -> list[tuple[str, Row]]: ...
+
+    async def renew(self, call_ids: Sequence[str], until: int) -> None:
+        """Move the leases that still exist to `until`, unless they already last longer."""
+
+    async def leases(self, before: int, limit: int) -> list[tuple[str, int]]:
+        """The (call id, expiry) of leases that expire before that time, soonest first."""
+
+    async def health(self) -> Health:
+        """Make a round trip, which also checks the format version and sets the clock."""
+
+    async def close(self) -> None:
+        """Finish what is queued, then let go of every connection."""

@@ -1,0 +1,106 @@
+"""What the pipeline needs from a vendor API: bytes and dicts in, records out, and no I/O."""
+
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from ledger.pricing.card import ModelCard
+from ledger.records import Budget
+from ledger.usage import Fields, Reading
+
+Json = dict[str, Any]
+
+
+class Ask(Struct, frozen=True, gc=False):
+    """What a request says about its own cost."""
+
+    #: Empty where the API names the model in the path.
+    model: str
+    stream: bool
+    #: The reasoning controls, as both `asked` and `sent`.
+    budget: Budget
+    #: The limit fields, by path.
+    limits: Fields
+    #: The most output that one choice may have. Where several fields cap it, the largest.
+    #: It is 0 for an API that has no output.
+    cap: int | None
+    #: How many choices are billed.
+    choices: int = 1
+    #: What the body's size does not bound, counted by kind: "media" (each image, audio, video
+    #: or file part), "server_tool" (each tool that the vendor runs or defines), "stored_state"
+    #: (an earlier response, conversation, container or cached content), "pro_mode".
+    unbounded: dict[str, int] | None = None
+    #: The bytes of inline media, which say nothing about tokens.
+    media_bytes: int = 0
+    #: Output that may be billed beyond the cap, such as a rejected prediction.
+    extra_output_tokens: int = 0
+    #: Dearer rates that the request can incur; see `ledger.pricing.card.ModelCard.quote`.
+    features: frozenset[str] = frozenset()
+    #: The most searches that the request allows; None where it can search and names no limit.
+    searches: int | None = 0
+
+
+class StreamReader(Protocol):
+    """Reads a streamed reply as it passes, however it is cut into pieces."""
+
+    #: Whether the API's closing event has come. It, and all after it, wait in `tail`.
+    closed: bool
+
+    def feed(self, data: bytes) -> bytes:
+        """Take the vendor's next bytes, and return those that the caller should get now."""
+
+    def reading(self) -> Reading:
+        """What has been learned so far."""
+
+    def tail(self) -> bytes:
+        """End the stream: read an unterminated last event, and return the bytes kept back.
+
+        Call it before the last `reading`, and send its bytes once the call is settled.
+        """
+
+
+class Dialect(Protocol):
+    """One vendor API.
+
+    An edit never modifies its argument. It returns a shallow copy, or the very same object
+    where there was nothing to change, so that an untouched request goes out byte for byte.
+    """
+
+    #: "chat", "responses", "messages", "embeddings", "completions", "generate_content", ...
+    api: str
+
+    def inspect(self, body: Json) -> Ask:
+        """Read a request. Raises `BadRequest`, naming the field, if it cannot be metered."""
+
+    def with_cap(self, body: Json, cap: int, vendor: str) -> Json:
+        """Let no cap field exceed `cap`, adding the vendor's own field if there is none.
+
+        A thinking budget stays valid: below the cap, or off if it cannot be.
+        """
+
+    def with_thinking_limit(self, body: Json, tokens: int) -> Json:
+        """Lower a thinking budget in tokens to at most `tokens`, keeping it valid."""
+
+    def with_effort(self, body: Json, level: str, card: ModelCard) -> Json:
+        """Replace the reasoning controls with `level`, in the field that this model takes.
+
+        `level` is one of `proxy.dialects.effort.levels(card)`.
+        """
+
+    def with_wrap_up(self, body: Json) -> Json:
+        """Turn tools off, and tell the model to finish."""
+
+    def with_stream_usage(self, body: Json, vendor: str) -> Json:
+        """Ask for usage in a stream, where the vendor sends it only on request."""
+
+    def read(self, body: bytes, status: int) -> Reading:
+        """Read a whole reply, an error included. Never raises, whatever the bytes."""
+
+    def stream_reader(self, hide_usage: bool) -> StreamReader:
+        """With `hide_usage`, the event that `with_stream_usage` brought is kept from the caller."""
+
+    def error_body(self, status: int, code: str, message: str, param: str | None) -> bytes:
+        """One of our own errors, in this API's shape. It always carries `error.code`."""
+
+    def error_event(self, code: str, message: str) -> bytes:
+        """The same, as the last event of a stream that broke."""
