@@ -1,0 +1,125 @@
+"""Ceilings, and the teams and keys that have them."""
+
+import re
+from contextlib import suppress
+from datetime import date, datetime, tzinfo
+from hashlib import sha256
+from typing import Annotated, Final, get_args
+
+from pydantic import PlainValidator
+
+from ledger.amounts import DIMENSIONS, SECOND, Dimension
+from ledger.errors import BadRequest
+from ledger.periods import start_of_day
+from ledger.policy import Ceiling, Key, Mode, Period
+from ledger.quantities import parse_dimension, parse_mode, parse_quantity, shown, split_pairs
+from proxy.settings.errors import Location, Problem, suggest
+from proxy.settings.values import Listed, Name, Secret, Section, Text, unknown_key
+
+CEILING_KEYS: Final = (*DIMENSIONS, "mode", "per")
+
+_PERIODS: Final[dict[str, Period]] = {period: period for period in get_args(Period)}
+_EXPIRY_YEARS: Final = range(1971, 2200)
+
+
+def read_ceilings(value: object) -> tuple[Ceiling, ...]:
+    """Read one ceiling or a list of them, each a mapping or text in header syntax."""
+    if value is None or value == {}:
+        return ()
+    if isinstance(value, list | tuple):
+        return tuple(_ceiling(each, (index,)) for index, each in enumerate(value))
+    return (_ceiling(value, ()),)
+
+
+def _ceiling(value: object, location: Location) -> Ceiling:
+    if isinstance(value, Ceiling):
+        return value
+    if isinstance(value, str):
+        try:
+            value = split_pairs(value)
+        except BadRequest as error:
+            raise Problem(error.message, *location) from None
+    if not isinstance(value, dict):
+        raise Problem("must say what it counts, such as {usd: 5, calls: 200}.", *location)
+    limits: dict[Dimension, int] = {}
+    mode: Mode = "hard"
+    per: Period | None = None
+    seen: set[str] = set()
+    for key, entry in value.items():
+        word = str(key).lower().replace("-", "_")
+        if entry is None and word not in CEILING_KEYS:
+            problem = unknown_key(str(key), CEILING_KEYS, bare=True)
+            raise Problem(str(problem), *location, key, secret_key=problem.secret_key)
+        if word in seen:
+            raise Problem("is given twice. Keep one.", *location, key)
+        seen.add(word)
+        try:
+            if word == "per":
+                per = _period(entry)
+            elif word == "mode":
+                mode = parse_mode(entry)
+            elif word in ("period", "every", "window"):
+                raise BadRequest("is not a setting. Did you mean per?")
+            else:
+                dimension = parse_dimension(key)
+                limits[dimension] = parse_quantity(dimension, entry)
+        except BadRequest as error:
+            raise Problem(error.message, *location, key) from None
+    if not limits:
+        raise Problem(f"sets no limit. Add one of {', '.join(DIMENSIONS)}.", *location)
+    return Ceiling(limits, mode, per)
+
+
+def _period(value: object) -> Period | None:
+    word = shown(value).strip().lower()
+    if value is not None and word not in _PERIODS:
+        meant = "day" if word == "daily" else word
+        raise BadRequest(f"'{shown(value)}' is not a period. {suggest(meant, _PERIODS)}")
+    return _PERIODS.get(word)
+
+
+def _expiry(value: object) -> datetime | date:
+    if isinstance(value, str) and re.match(r"\d{4}-\d\d-\d\d", value):
+        with suppress(ValueError):
+            kind = date if len(value) == len("2027-01-31") else datetime
+            value = kind.fromisoformat(value.upper())
+    if not isinstance(value, date):
+        raise ValueError("is not a date. Write 2027-01-31 or 2027-01-31T18:00:00Z.")
+    if value.year not in _EXPIRY_YEARS:
+        raise ValueError(f"must be in the years {_EXPIRY_YEARS[0]} to {_EXPIRY_YEARS[-1]}.")
+    return value
+
+
+Ceilings = Annotated[tuple[Ceiling, ...], PlainValidator(read_ceilings)]
+
+
+class TeamSettings(Section):
+    ceiling: Ceilings = ()
+
+
+class KeySettings(Section):
+    secret: Secret
+    team: Name | None = None
+    ceiling: Ceilings = ()
+    models: Listed[Text] | None = None
+    task_types: Listed[Name] | None = None
+    trusted: bool = False
+    expires: Annotated[datetime | date, PlainValidator(_expiry)] | None = None
+
+    def key(self, name: str, zone: tzinfo) -> Key:
+        return Key(
+            name=name,
+            digest=sha256(self.secret.get_secret_value().encode()).hexdigest(),
+            team=self.team,
+            ceilings=self.ceiling,
+            models=None if self.models is None else tuple(self.models),
+            task_types=None if self.task_types is None else tuple(self.task_types),
+            trusted=self.trusted,
+            expires_at=self._expires_at(zone),
+        )
+
+    def _expires_at(self, zone: tzinfo) -> int | None:
+        if isinstance(self.expires, datetime):
+            moment = self.expires if self.expires.tzinfo else self.expires.replace(tzinfo=zone)
+            return int(moment.replace(microsecond=0).timestamp()) * SECOND + moment.microsecond
+        return None if self.expires is None else start_of_day(self.expires, zone)

@@ -1,0 +1,141 @@
+"""What the environment adds to the file: THREEBOOKS_ variables, and `${VAR}` in values."""
+
+import json
+import os
+import re
+import secrets
+from decimal import Decimal
+from typing import Any, Final
+
+from pydantic_settings import EnvSettingsSource
+
+from proxy.settings.errors import ConfigError, Location, Origins, summarise
+from proxy.settings.model import Settings
+
+#: Settings, with all below them, that a command which only opens the store can do without.
+SERVING_ONLY: Final = (
+    "admin_token",
+    "metrics.token",
+    "upstreams.*.api_key",
+    "upstreams.*.base_url",
+    "upstreams.*.region",
+    "upstreams.*.api_version",
+    "upstreams.*.headers",
+    "upstreams.*.params",
+    "keys.*.secret",
+    "alerts.webhooks.*.url",
+    "alerts.webhooks.*.secret",
+)
+#: Text that may start with a bracket without being JSON.
+_NEVER_JSON: Final = ("host", "allowed_hosts", "admin_token", "api_key", "secret", "token", "url")
+_REFERENCE: Final = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
+
+
+def apply_variables(values: dict[str, Any], origins: Origins) -> None:
+    """Let each THREEBOOKS_ variable replace the setting that it names."""
+    source = EnvSettingsSource(Settings)
+    prefix = source.env_prefix.lower()
+    # In this order a whole section comes before the variables for its parts.
+    for name, text in sorted(source.env_vars.items(), key=lambda pair: _natural(pair[0])):
+        path = name.removeprefix(prefix).split("__")
+        if not text or not name.startswith(prefix) or path[0] not in Settings.model_fields:
+            continue
+        # Kubernetes sets this in every pod, for a Service that is named threebooks.
+        if path == ["port"] and text.startswith("tcp://"):
+            continue
+        value = text if path[-1] in _NEVER_JSON and text[:2] != '["' else _decode(name, text)
+        if path == ["allowed_hosts"] and text.strip() == "[]":
+            value = []
+        origins.overrides[_assign(values, path, value, name.upper())] = name.upper()
+
+
+def expand_references(values: dict[str, Any], origins: Origins, *, need_secrets: bool) -> None:
+    """Replace `${VAR}` in the file's values. What a variable brings in is never parsed as YAML."""
+    problems: list[str] = []
+
+    def expand(value: Any, location: Location) -> Any:
+        if location in origins.overrides:
+            return value
+        if isinstance(value, dict):
+            return {key: expand(each, (*location, key)) for key, each in value.items()}
+        if isinstance(value, list):
+            return [expand(each, (*location, index)) for index, each in enumerate(value)]
+        if not isinstance(value, str) or "${" not in value:
+            return value
+        references = [match[1] for match in _REFERENCE.finditer(value) if match[0] != "$${"]
+        if None in references:
+            fix = "Write ${NAME} for a variable (there are no defaults), or $${ for the text ${."
+            problems.append(origins.tell(location, f"has a broken reference. {fix}"))
+            return value
+        found = {name: os.environ.get(name, "") for name in references}
+        unset = [name for name, text in found.items() if not text.strip()]
+        if unset and not need_secrets and _serving_only(location):
+            return _stand_in(location)
+        for name in unset:
+            state = "empty" if name in os.environ else "not set"
+            problems.append(origins.tell(location, f"the variable {name} is {state}. Export it."))
+        origins.expansions[location] = found
+        return _REFERENCE.sub(lambda match: found[match[1]] if match[1] else "${", value)
+
+    values.update(expand(values, ()))
+    if problems:
+        raise summarise(problems)
+
+
+def _serving_only(location: Location) -> bool:
+    return any(
+        len(location) >= len(pattern)
+        and all(wanted in ("*", part) for wanted, part in zip(pattern, location, strict=False))
+        for pattern in (each.split(".") for each in SERVING_ONLY)
+    )
+
+
+def _stand_in(location: Location) -> str:
+    """A value that passes the checks, and that can neither be guessed nor reached."""
+    if location[-1] in ("url", "base_url"):
+        return "https://unset.invalid"
+    return f"unset-{secrets.token_hex(16)}"
+
+
+def _natural(name: str) -> list[str]:
+    return [part.zfill(9) if part.isdecimal() else part for part in name.split("__")]
+
+
+def _decode(name: str, text: str) -> Any:
+    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(dict(pairs)) < len(pairs):
+            raise ConfigError(f"{name.upper()}: gives a key twice. Keep one.")
+        return dict(pairs)
+
+    if not text.lstrip().startswith(("{", "[")):
+        return text
+    try:
+        return json.loads(text, parse_float=Decimal, object_pairs_hook=without_duplicates)
+    except (ValueError, ArithmeticError, RecursionError):
+        fix = 'Put names and text in double quotes, as in {"usd": 5, "per": "day"}.'
+        raise ConfigError(f"{name.upper()}: is not valid JSON. {fix}") from None
+
+
+def _assign(values: dict[str, Any], path: list[str], value: Any, variable: str) -> Location:
+    holder: Any = values
+    location: Location = ()
+    for part, following in zip(path, [*path[1:], None], strict=True):
+        key: str | int
+        if isinstance(holder, dict):
+            # Names of variables have no letter case, and no hyphens.
+            key = next((each for each in holder if each.lower().replace("-", "_") == part), part)
+            holder.setdefault(key, None)
+        elif isinstance(holder, list) and part in map(str, range(len(holder) + 1)):
+            key = int(part)
+            holder.extend([None] * (key + 1 - len(holder)))
+        else:
+            whole = "__".join(path[: len(location)]).upper()
+            fix = f"Set THREEBOOKS_{whole} as a whole, or number a list's items from 0."
+            raise ConfigError(f"{variable}: does not fit the setting that it is part of. {fix}")
+        location = (*location, key)
+        if following is None:
+            holder[key] = value
+        elif holder[key] is None:
+            holder[key] = [] if following == "0" else {}
+        holder = holder[key]
+    return location

@@ -1,0 +1,235 @@
+"""All the settings, the checks that span sections, and what the ledger is given of them."""
+
+import os
+import re
+import sys
+from datetime import UTC, tzinfo
+from difflib import get_close_matches
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, Self
+from zoneinfo import ZoneInfo, available_timezones
+
+from pydantic import AfterValidator, Field, PrivateAttr, model_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from ledger.policy import DEFAULT, Policy, TaskType
+from proxy.settings.budgets import Ceilings, KeySettings, TeamSettings
+from proxy.settings.errors import ConfigError, Location, Origins, Problem, suggest
+from proxy.settings.operations import (
+    AlertSettings,
+    LimitSettings,
+    LogSettings,
+    MetricSettings,
+    RetentionSettings,
+    StoreSettings,
+)
+from proxy.settings.task_types import TaskTypeSettings
+from proxy.settings.upstreams import ModelSettings, UpstreamSettings
+from proxy.settings.values import (
+    ANY_CASE,
+    Count,
+    FilePath,
+    HeaderName,
+    Listed,
+    Name,
+    Secret,
+    Text,
+    Word,
+    known_keys,
+)
+
+if TYPE_CHECKING:
+    from ledger.pricing.book import PriceBook
+
+WORKERS_MAX: Final = 256
+TASK_HEADERS: Final = (
+    "x-claude-code-session-id",
+    "session-id",
+    "session_id",
+    "x-session-id",
+    "x-litellm-session-id",
+    "helicone-session-id",
+    "baggage",
+)
+
+
+def default_data_dir() -> Path:
+    if sys.platform == "win32":
+        return Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData/Local") / "threebooks"
+    if sys.platform == "darwin":
+        return Path.home() / "Library/Application Support/threebooks"
+    base = Path(os.environ.get("XDG_DATA_HOME", ""))
+    return (base if base.is_absolute() else Path.home() / ".local/share") / "threebooks"
+
+
+def _host(text: str) -> str:
+    if re.search(r"[/\s@]", text) or text.count(":") == 1 or "]:" in text:
+        raise ValueError("must be an address alone, such as 127.0.0.1. The port goes in port.")
+    return text.removeprefix("[").removesuffix("]")
+
+
+def _host_name(word: str) -> str:
+    if re.search(r"[/\s@]", word):
+        raise ValueError("must be a host name alone, such as ledger.example.com.")
+    return word
+
+
+def _origin(word: str) -> str:
+    if word != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/\s@?#]+/?", word):
+        raise ValueError("must be an origin with no path, such as https://app.example.com.")
+    return word.rstrip("/")
+
+
+def _timezone(name: str) -> str:
+    if name.upper() == "UTC":
+        return "UTC"
+    if re.fullmatch(r"(?i)(utc|gmt)? ?[+-][0-9:]+", name):
+        raise ValueError("is an offset. Name a place, such as Asia/Tokyo.")
+    try:
+        return ZoneInfo(name).key
+    except (KeyError, ValueError, OSError):
+        zones = {zone.lower(): zone for zone in sorted(available_timezones())}
+    word = name.lower().replace(" ", "_")
+    if word in zones:
+        return zones[word]
+    near = [zone for zone in zones if zone.endswith(f"/{word}")] or get_close_matches(word, zones)
+    fix = f"Did you mean {zones[near[0]]}?" if near else "Write one such as Asia/Tokyo."
+    raise ValueError(f"is not a time zone. {fix}")
+
+
+class Settings(BaseSettings):
+    """Made by `load_settings`. Called directly, it reads its arguments and nothing else."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="THREEBOOKS_",
+        env_nested_delimiter="__",
+        env_ignore_empty=True,
+        frozen=True,
+        hide_input_in_errors=True,
+        validate_default=False,
+        defer_build=True,
+    )
+
+    host: Annotated[Text, AfterValidator(_host)] = "127.0.0.1"
+    port: Annotated[Count, Field(le=65_535)] = 4100
+    workers: Annotated[Count, Field(ge=1, le=WORKERS_MAX)] = 1
+    data_dir: FilePath = Field(default_factory=default_data_dir)
+    admin_token: Secret | None = None
+    allowed_hosts: Listed[Annotated[Word, AfterValidator(_host_name)]] = Field(default_factory=list)
+    allowed_origins: Listed[Annotated[Word, AfterValidator(_origin)]] = Field(default_factory=list)
+    require_task: bool = False
+    task_headers: Listed[Annotated[HeaderName, ANY_CASE]] = Field(
+        default_factory=lambda: list(TASK_HEADERS)
+    )
+    timezone: Annotated[Text, AfterValidator(_timezone)] = "UTC"
+    on_store_error: Annotated[Literal["refuse", "allow"], ANY_CASE] = "refuse"
+    price_table: FilePath | None = None
+    #: Checked by `price_book`.
+    prices: dict[Name, Any] = Field(default_factory=dict)
+    log: LogSettings = Field(default_factory=LogSettings)
+    upstreams: list[UpstreamSettings] = Field(default_factory=list)
+    models: dict[Name, ModelSettings] = Field(default_factory=dict)
+    ceiling: Ceilings = ()
+    teams: dict[Name, TeamSettings] = Field(default_factory=dict)
+    keys: dict[Name, KeySettings] = Field(default_factory=dict)
+    task_types: dict[Name, TaskTypeSettings] = Field(default_factory=dict)
+    limits: LimitSettings = Field(default_factory=LimitSettings)
+    store: StoreSettings = Field(default_factory=StoreSettings)
+    retention: RetentionSettings = Field(default_factory=RetentionSettings)
+    alerts: AlertSettings = Field(default_factory=AlertSettings)
+    metrics: MetricSettings = Field(default_factory=MetricSettings)
+
+    _origins: Origins = PrivateAttr(default_factory=Origins)
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # `load_settings` lays the variables over the file itself, so that an error can name one.
+        return (init_settings,)
+
+    @classmethod
+    def from_values(cls, values: dict[str, Any], origins: Origins) -> Self:
+        # The keys are checked first, since BaseSettings would obey one such as `_env_file`.
+        settings = cls(**known_keys(values, cls.model_fields))
+        settings._origins = origins
+        return settings
+
+    @property
+    def config_path(self) -> Path | None:
+        return self._origins.path
+
+    @property
+    def zone(self) -> tzinfo:
+        return UTC if self.timezone == "UTC" else ZoneInfo(self.timezone)
+
+    def error(self, location: Location, message: str) -> ConfigError:
+        """An error about one setting, which names the file and line or variable that set it."""
+        return ConfigError(self._origins.tell(location, message))
+
+    def policy(self) -> Policy:
+        limits = self.limits
+        task_types = {name: each.task_type() for name, each in self.task_types.items()}
+        return Policy(
+            ceilings=self.ceiling,
+            teams={name: team.ceiling for name, team in self.teams.items()},
+            keys={name: key.key(name, self.zone) for name, key in self.keys.items()},
+            task_types={DEFAULT: TaskType(), **task_types},
+            zone=self.zone,
+            default_output_tokens=limits.default_output_tokens,
+            min_output_tokens=limits.min_output_tokens,
+            min_reasoning_output_tokens=limits.min_reasoning_output_tokens,
+            lease_seconds=limits.lease_seconds,
+            max_wait_seconds=limits.max_wait_seconds,
+            max_waiters=limits.max_waiters,
+            max_tokens_per_second=limits.max_tokens_per_second,
+            on_store_error=self.on_store_error,
+        )
+
+    def price_book(self) -> "PriceBook":
+        """Read the price table anew, with `prices` over it. Raises ConfigError."""
+        from ledger.pricing.book import PriceBook, PriceError
+
+        try:
+            return PriceBook(self.prices, self.price_table)
+        except PriceError as error:
+            raise self.error(self._price_location(str(error)), str(error)) from None
+
+    def _price_location(self, message: str) -> Location:
+        if self.price_table and (not self.prices or str(self.price_table) in message):
+            return ("price_table",)
+        named = [name for name in self.prices if name in message]
+        return ("prices", max(named, key=len)) if named else ("prices",)
+
+    @model_validator(mode="after")
+    def _check_upstream_names(self) -> Self:
+        names = [upstream.name for upstream in self.upstreams]
+        for index, name in enumerate(names):
+            if name is not None and name in names[:index]:
+                raise Problem("is also another upstream's. Rename one.", "upstreams", index, "name")
+        return self
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        owners = {self.admin_token: "admin_token"}
+        task_types = dict.fromkeys((DEFAULT, *self.task_types))
+        for name, key in self.keys.items():
+            if name == DEFAULT:
+                raise Problem("is the scope of calls with no key. Rename it.", "keys", name)
+            if key.team is not None and key.team not in self.teams:
+                message = f"is not under teams. {suggest(key.team, self.teams)}"
+                raise Problem(message, "keys", name, "team")
+            for index, task_type in enumerate(key.task_types or ()):
+                if task_type not in task_types:
+                    message = f"is not under task_types. {suggest(task_type, task_types)}"
+                    raise Problem(message, "keys", name, "task_types", index)
+            if key.secret in owners:
+                message = f"is the same as {owners[key.secret]}. Give each its own."
+                raise Problem(message, "keys", name, "secret")
+            owners[key.secret] = f"keys.{name}.secret"
+        return self
