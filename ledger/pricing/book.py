@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from decimal import Decimal
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Final
@@ -62,6 +62,7 @@ class PriceBook:
                     "(output: 0 for an embedding model)"
                 )
         self._cards: dict[tuple[str, str], ModelCard] = {}
+        self._vendor_of = lru_cache(CARDS_MAX)(self._find_vendor)
 
     def card(self, vendor: str, model: str) -> ModelCard:
         """The model's card, which is not `priced` where there are no rates."""
@@ -76,8 +77,9 @@ class PriceBook:
 
     def vendor_of(self, model: str) -> tuple[str, str] | None:
         """The vendor that a name implies, and the name to send to it."""
-        if len(model) > NAME_LENGTH_MAX:
-            return None
+        return self._vendor_of(model) if len(model) <= NAME_LENGTH_MAX else None
+
+    def _find_vendor(self, model: str) -> tuple[str, str] | None:
         prefix, _, rest = model.partition("/")
         if rest and family(prefix) in self._table.vendors:
             return family(prefix), rest
@@ -116,8 +118,8 @@ class PriceBook:
         if not usage.parts:
             charges.append((card.model, sheet, token_quantities(usage, sheet)))
         for name, part in usage.parts:
-            own = card if not name or name in (asked_model, served_model) else None
-            own = own or self.card(vendor, name or asked_model)
+            other = name not in (asked_model, served_model)
+            own = self.card(vendor, name) if name and other else card
             part = _with_terms(part, usage, same_model=own is card)
             rates = own.sheet(part, at, discount, region) if own.priced else None
             if rates is None:

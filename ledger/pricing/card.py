@@ -122,7 +122,8 @@ class ModelCard:
         for period, rates in [("", tariff.rates), *((p.name, p.rates) for p in tariff.periods)]:
             for key in sorted(rates, key=lambda k: (k[2], k[1], TOKEN_CLASSES.index(k[0]))):
                 kind, above, tier = key
-                terms = ", ".join(filter(None, (above and f"above {above} tokens", tier, period)))
+                size = f"above {above} tokens" if above else ""
+                terms = ", ".join(filter(None, (size, tier, period)))
                 name = f"{kind} ({terms})" if terms else kind
                 named[name] = Decimal(spell(scaled(rates[key]), MILLION))
         for kind, fee in tariff.fees.items():
@@ -260,4 +261,6 @@ def _words(features: frozenset[str], prefix: str) -> list[str]:
 
 
 def _count(value: object) -> int | None:
+    if isinstance(value, str) and value.isdecimal() and len(value) < 16:
+        value = int(value)
     return int(value) if isinstance(value, int | Decimal) and 1 <= value < 2**53 else None

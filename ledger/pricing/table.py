@@ -1,6 +1,7 @@
 """litellm's price table, read without importing litellm and decoded one model at a time."""
 
 import json
+import re
 from decimal import Decimal
 from functools import cache, cached_property
 from importlib.util import find_spec
@@ -18,6 +19,7 @@ TABLE_BYTES_MAX: Final = 64 * 2**20
 ALIAS_HOPS_MAX: Final = 4
 
 _NOT_MODELS: Final = ("sample_spec", "fallback_generalizations")
+_PROVIDER: Final = re.compile(r"[a-z0-9][a-z0-9_-]*")
 _decode_entry: Final = msgspec.json.Decoder(dict, float_hook=Decimal).decode
 
 
@@ -43,7 +45,7 @@ class Table:
         self._newer = _read_newer(path) if path else {}
         self._entries = _bundled() | self._newer if self._newer else _bundled()
 
-    def keys(self) -> list[str]:
+    def names(self) -> list[str]:
         return list(self._entries)
 
     @cached_property
@@ -124,8 +126,9 @@ def _read_newer(path: Path) -> dict[str, msgspec.Raw]:
             raise PriceError(f"{path}: {key}: expected an object of rates ({error})") from None
         except PriceError as error:
             raise PriceError(f"{path}: {key}: {error}") from None
-        if not isinstance(entry.get("litellm_provider", entry.get("alias_of")), str):
+        if "alias_of" not in entry and not _PROVIDER.fullmatch(str(entry.get("litellm_provider"))):
             raise PriceError(
-                f'{path}: {key}: litellm_provider is missing. Name the vendor, such as "openai"'
+                f"{path}: {key}: litellm_provider is missing or misspelled. "
+                'Name the vendor in lower case, such as "openai"'
             )
     return entries
