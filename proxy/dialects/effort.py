@@ -1,0 +1,117 @@
+"""Which effort levels a model has, and how its vendor wants to be told."""
+
+import re
+from typing import Final
+
+from ledger.policy import EFFORTS
+from ledger.pricing.card import ModelCard
+from ledger.records import Budget
+
+#: Levels as thinking budgets. They are litellm's, so that relayed and translated calls agree.
+TOKENS: Final = {
+    "minimal": 1_024,
+    "low": 1_024,
+    "medium": 2_048,
+    "high": 4_096,
+    "xhigh": 8_192,
+    "max": 16_384,
+}
+
+_USUAL: Final = ("low", "medium", "high")
+
+#: Reasoning models that litellm's flags do not describe, as patterns for "vendor/model".
+#: The first match wins.
+_KNOWN: Final[tuple[tuple[re.Pattern[str], tuple[str, ...]], ...]] = tuple(
+    (re.compile(pattern), found)
+    for pattern, found in (
+        # These reason, and have no level to choose.
+        (r"o1-(mini|preview)|deep-research|gpt-5[.\d]*-chat|computer-use-preview", ()),
+        (r"deepseek-(r1|reasoner)|^groq/.*qwen3-|^cerebras/.*qwen-3-", ()),
+        # Google's thinking guide: 2.5 Pro cannot be turned off.
+        (r"gemini-2\.5-flash(?!-image)", ("none", *_USUAL)),
+        (r"gemini-3-pro", ("low", "high")),
+        # xAI's reasoning guide: the others refuse the field.
+        (r"grok-3-mini", ("low", "high")),
+        (r"grok-(4(?!\.[3-9])|code|build)", ()),
+        # `thinking.type` is a switch; DeepSeek takes a level beside it.
+        (r"^zai/", ("none", "high")),
+        (r"^deepseek/", ("none", *_USUAL)),
+    )
+)
+
+
+def levels(card: ModelCard) -> tuple[str, ...]:
+    """The model's levels, rising. Empty if it has no effort control, or is unknown."""
+    listed = card.efforts if card.efforts is not None else card.facts.get("reasoning_effort_levels")
+    if isinstance(listed, list | tuple):
+        return tuple(level for level in EFFORTS if level in listed)
+    if not card.reasons:
+        return ()
+    if "claude" in card.model.lower():
+        return _claude_levels(card)
+    name = f"{card.vendor}/{card.model}".lower()
+    for pattern, found in _KNOWN:
+        if pattern.search(name):
+            return found
+    return _flagged(card)
+
+
+def _flagged(card: ModelCard) -> tuple[str, ...]:
+    return tuple(
+        level
+        for level in EFFORTS
+        if card.facts.get(f"supports_{level}_reasoning_effort", level in _USUAL)
+    )
+
+
+def _claude_levels(card: ModelCard) -> tuple[str, ...]:
+    off = () if card.facts.get("thinking_always_on") else ("none",)
+    if not is_adaptive(card):
+        return (*off, *_USUAL, "xhigh", "max")
+    top = card.facts.get("bedrock_output_config_effort_ceiling")
+    allowed = EFFORTS[EFFORTS.index("low") : EFFORTS.index(top) + 1 if top in EFFORTS else None]
+    return (*off, *(level for level in _flagged(card) if level in allowed))
+
+
+def is_adaptive(card: ModelCard) -> bool:
+    """Whether a Claude model takes `output_config.effort` in place of a token budget."""
+    return bool(card.facts.get("supports_adaptive_thinking"))
+
+
+def nearest(level: str, card: ModelCard) -> str | None:
+    """The model's highest level at or below `level`, else its lowest. None if it has none."""
+    found = levels(card)
+    if not found:
+        return None
+    allowed = EFFORTS[: EFFORTS.index(level) + 1] if level in EFFORTS else ()
+    return next((other for other in reversed(found) if other in allowed), found[0])
+
+
+def level_of(budget: Budget) -> str | None:
+    """The level that a budget amounts to. None if it is left to the model, or an unknown word."""
+    if budget.reasoning is False:
+        return "none"
+    if budget.effort in EFFORTS:
+        return budget.effort
+    if budget.tokens is None:
+        return None
+    if budget.tokens == 0:
+        return "none"
+    enough = (
+        level for level, most in TOKENS.items() if level != "minimal" and budget.tokens <= most
+    )
+    return next(enough, "max")
+
+
+def chat_fields(level: str, card: ModelCard) -> dict[str, object]:
+    """The fields of a chat request that ask for `level`."""
+    if card.vendor == "openrouter":
+        return {"reasoning": {"effort": level}}
+    if card.vendor not in ("zai", "deepseek"):
+        return {"reasoning_effort": level}
+    if level == "none":
+        return {"thinking": {"type": "disabled"}}
+    fields: dict[str, object] = {"thinking": {"type": "enabled"}}
+    if card.vendor == "deepseek" or len(set(levels(card)) - {"none"}) > 1:
+        fields["reasoning_effort"] = level
+    return fields

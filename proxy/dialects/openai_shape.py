@@ -1,0 +1,64 @@
+"""What OpenAI's APIs share: the shape of an error, and edits that change nothing."""
+
+from typing import Final
+
+from msgspec import json
+
+from ledger.pricing.card import ModelCard
+from proxy.dialects.base import Json
+
+#: The last turn of a call that has to finish.
+WRAP_UP: Final = (
+    "The budget for this task is nearly spent, and tools are now off. Give your final answer "
+    "from what you have so far, and say briefly what is left undone."
+)
+
+_ERROR_TYPES: Final = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+}
+
+
+def encode(value: Json) -> bytes:
+    """JSON, even where a message quotes half a surrogate pair from the caller."""
+    try:
+        return json.encode(value)
+    except UnicodeEncodeError:
+        return json.encode(_mended(value))
+
+
+def _mended(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _mended(inner) for key, inner in value.items()}
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+
+
+def error_object(status: int, code: str, message: str, param: str | None) -> Json:
+    kind = "server_error" if status >= 500 else _ERROR_TYPES.get(status, "invalid_request_error")
+    return {"message": message, "type": kind, "param": param, "code": code}
+
+
+class OpenAIShape:
+    """An API overrides the edits that mean something to it."""
+
+    def with_cap(self, body: Json, cap: int, vendor: str) -> Json:
+        return body
+
+    def with_thinking_limit(self, body: Json, tokens: int) -> Json:
+        return body
+
+    def with_effort(self, body: Json, level: str, card: ModelCard) -> Json:
+        return body
+
+    def with_wrap_up(self, body: Json) -> Json:
+        return body
+
+    def with_stream_usage(self, body: Json, vendor: str) -> Json:
+        return body
+
+    def error_body(self, status: int, code: str, message: str, param: str | None) -> bytes:
+        return encode({"error": error_object(status, code, message, param)})
+
+    def error_event(self, code: str, message: str) -> bytes:
+        return b"data: " + self.error_body(502, code, message, None) + b"\n\n"

@@ -1,0 +1,125 @@
+"""The `usage` object in both of OpenAI's spellings, and what compatible vendors add to it."""
+
+from decimal import Decimal
+from typing import Final
+
+from ledger.usage import Reading, Usage
+from proxy.dialects.base import Json
+from proxy.dialects.replies import EMPTY, BrokenCount, count, counts, flatten, mapping
+
+#: A larger stated charge is a broken reply.
+STATED_USD_MAX: Final = 10**6
+
+_INPUT_MODALITIES: Final = {
+    "audio_tokens": "input_audio",
+    "image_tokens": "input_image",
+    "video_tokens": "input_video",
+}
+_CACHED_MODALITIES: Final = {"audio_tokens": "cache_read_audio", "image_tokens": "cache_read_image"}
+_OUTPUT_MODALITIES: Final = {
+    "audio_tokens": "output_audio",
+    "image_tokens": "output_image",
+    "video_tokens": "output_video",
+}
+_LIFETIMES: Final = {"ttl_30m_tokens": "30m", "ttl_12h_tokens": "12h"}
+#: Where Mistral, DeepSeek, Together and gateways to Claude put cache reads.
+_CACHE_READS: Final = (
+    "num_cached_tokens",
+    "prompt_cache_hit_tokens",
+    "cached_tokens",
+    "cache_read_input_tokens",
+)
+_USUAL_KEYS: Final = frozenset({
+    "prompt_tokens", "completion_tokens", "prompt_tokens_details", "completion_tokens_details",
+    "input_tokens", "output_tokens", "input_tokens_details", "output_tokens_details",
+    "total_tokens",
+})  # fmt: skip
+
+
+class UsageForm:
+    """One spelling of the object, at one path."""
+
+    def __init__(self, path: str, input_key: str, output_key: str, has_output: bool = True) -> None:
+        self.path = path
+        self.input_key = input_key
+        self.output_key = output_key
+        self.has_output = has_output
+        self.input_field = f"{path}.{input_key}"
+        self.output_field = f"{path}.{output_key}"
+        self.reasoning_field = f"{path}.{output_key}_details.reasoning_tokens"
+        self._input_details = f"{input_key}_details"
+        self._output_details = f"{output_key}_details"
+
+    def read(
+        self,
+        reading: Reading,
+        raw: Json,
+        tier: str | None = None,
+        units: dict[str, int] | None = None,
+    ) -> None:
+        reading.output_field = self.output_field
+        reading.reasoning_field = self.reasoning_field
+        if not raw:
+            return
+        flatten(raw, self.path, reading.fields)
+        try:
+            reading.usage = self._normalise(reading, raw, tier, units)
+        except BrokenCount:
+            reading.usage = None
+        if type(cost := raw.get("cost")) in (int, float) and 0 <= raw["cost"] <= STATED_USD_MAX:
+            # With the caller's own key, OpenRouter's figure is only its fee.
+            reading.stated_usd = None if raw.get("is_byok") else Decimal(repr(cost))
+            reading.stated_field = f"{self.path}.cost"
+
+    def _normalise(
+        self, reading: Reading, raw: Json, tier: str | None, units: dict[str, int] | None
+    ) -> Usage | None:
+        tokens_in = count(raw.get(self.input_key))
+        tokens_out = count(raw.get(self.output_key))
+        total = count(raw.get("total_tokens"))
+        if not self.has_output:
+            tokens_in = total if tokens_in is None else tokens_in
+            tokens_out = tokens_out or 0
+        if tokens_in is None or tokens_out is None:
+            return None
+        total = tokens_in + tokens_out if total is None else total
+        counted = tokens_in + tokens_out
+        inputs = mapping(raw.get(self._input_details))
+        outputs = mapping(raw.get(self._output_details))
+        read = written = reasoning = lifetimes = modalities = None
+        if inputs:
+            read = count(inputs.get("cached_tokens"))
+            if any(inputs.values()):
+                written = count(inputs.get("cache_write_tokens"))
+                lifetimes = counts(mapping(inputs.get("cache_write_tokens_details")), _LIFETIMES)
+                modalities = counts(inputs, _INPUT_MODALITIES)
+                if cached := mapping(inputs.get("cached_tokens_details")):
+                    modalities |= counts(cached, _CACHED_MODALITIES)
+        if outputs:
+            reasoning = count(outputs.get("reasoning_tokens"))
+            if any(outputs.values()):
+                modalities = (modalities or EMPTY) | counts(outputs, _OUTPUT_MODALITIES)
+        if not _USUAL_KEYS.issuperset(raw):
+            read = read or next((n for key in _CACHE_READS if (n := count(raw.get(key)))), 0)
+            written = written or count(raw.get("cache_creation_input_tokens"))
+            if reasoning is None and (reasoning := count(raw.get("reasoning_tokens"))) is not None:
+                reading.reasoning_field = f"{self.path}.reasoning_tokens"
+            used = mapping(raw.get("server_tool_use_details") or raw.get("server_tool_use"))
+            units = (units or EMPTY) | counts(used, {"web_search_requests": "web_search"})
+        if total != counted:
+            reading.inconsistencies.append((f"{self.path}.total_tokens", counted, total))
+            # Tokens that only the total shows are billed thoughts, where there can be any.
+            if self.has_output:
+                tokens_out = max(tokens_out, total - tokens_in)
+            else:
+                tokens_in = max(tokens_in, total - tokens_out)
+        return Usage(
+            tokens_in, tokens_out, read or 0, written or 0, reasoning,
+            lifetimes or None, modalities or None, units or None, tier,
+        )  # fmt: skip
+
+
+CHAT_USAGE: Final = UsageForm("usage", "prompt_tokens", "completion_tokens")
+GROQ_USAGE: Final = UsageForm("x_groq.usage", "prompt_tokens", "completion_tokens")
+RESPONSES_USAGE: Final = UsageForm("usage", "input_tokens", "output_tokens")
+EMBEDDINGS_USAGE: Final = UsageForm("usage", "prompt_tokens", "completion_tokens", False)

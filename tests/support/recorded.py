@@ -1,0 +1,34 @@
+"""Real exchanges with vendors. They are kept beside the repository, not in it."""
+
+import functools
+import json
+from pathlib import Path
+
+import pytest
+
+PATH = Path(__file__).resolve().parents[3] / "shared" / "recorded" / "exchanges.jsonl"
+COUNTS = (
+    "input_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+    "output_tokens",
+    "reasoning_tokens",
+)
+
+
+@functools.cache
+def _load():
+    with PATH.open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def exchanges(*apis):
+    """The exchanges of these APIs, or of all. Skips the calling test where there are none."""
+    if not PATH.exists():
+        pytest.skip(f"the recorded exchanges are not at {PATH}", allow_module_level=True)
+    return [line for line in _load() if not apis or line["api"] in apis]
+
+
+def is_event_stream(exchange):
+    """An early refusal of a streamed request is plain JSON."""
+    return exchange["stream"] and exchange["status"] == 200
