@@ -1,0 +1,1 @@
+"""What `threebooks demo` runs on: a simulated vendor, so that it needs no key or network."""
