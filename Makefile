@@ -1,0 +1,48 @@
+# Every target sets up what it needs, in .venv and .tools. PYTHON picks the interpreter, and
+# ARGS passes flags on: make run ARGS="--port 4200", make test ARGS="-k ceiling".
+
+BIN := .venv/bin
+export PATH := $(PATH):$(CURDIR)/.tools/bin:/usr/sbin
+
+.PHONY: help run demo test lint format constraints clean venv dev-venv test-tools bench-tools
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+run: venv ## Serve
+	@exec $(BIN)/threebooks serve $(ARGS)
+
+demo: venv ## Run an agent into its ceiling, with no key or network
+	@exec $(BIN)/threebooks demo $(ARGS)
+
+test: ## Lint, check types and run the tests
+	@$(MAKE) --no-print-directory -j2 lint test-tools
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: dev-venv ## Lint and check types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: dev-venv ## Format the code
+	$(BIN)/ruff format .
+
+constraints: ## Pin dependencies in deploy/constraints.txt (ARGS=--upgrade moves the pins)
+	@sh scripts/python-env.sh constraints $(ARGS)
+
+bench-tools: ## Install wrk and nginx
+	@sh scripts/install-tools.sh wrk nginx
+
+clean: ## Remove environments, caches and builds
+	rm -rf .venv .tools .bench build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	find . -name __pycache__ -type d -prune -exec rm -rf {} +
+
+venv:
+	@sh scripts/python-env.sh runtime
+
+dev-venv:
+	@sh scripts/python-env.sh dev
+
+test-tools:
+	@sh scripts/install-tools.sh redis-server redis-sentinel --optional \
+		prometheus promtool alertmanager bwrap chromium docker-compose
