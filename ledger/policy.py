@@ -60,6 +60,8 @@ class TaskType(Struct, frozen=True):
     degrade: tuple[Step, ...] = ()
     checkpoints: tuple[Checkpoint, ...] = ()
     on_exhausted: Literal["refuse", "ask"] = "refuse"
+    #: How long a paused task's call stays open for a person's answer before it is refused.
+    ask_wait_seconds: float = 0
 
 
 class Key(Struct, frozen=True, omit_defaults=True):

@@ -1,0 +1,383 @@
+"""Decide on a call and take its hold: steer, plan, wait, and hold or refuse."""
+
+from typing import Final, NamedTuple, Protocol
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ledger import changes, planning, refusals
+from ledger.amounts import AMOUNT_MAX, SECOND
+from ledger.bookkeeper import Bookkeeper
+from ledger.errors import BadRequest
+from ledger.events import task_event
+from ledger.ids import new_id
+from ledger.planning import Demand, Plan, Rows, Shortfall
+from ledger.policy import DEFAULT, Policy, TaskType
+from ledger.positions import Claim, Position, Positions
+from ledger.records import Budget, Call, Gap, Hold, Limit, Opening, Outcome, Refusal
+from ledger.spool import Waiting
+from ledger.steering import Steering, share_used, steering, steps_due
+from ledger.stores.base import EMPTY_ROW, StoreError, StoreUnavailable
+from ledger.tasks import Task, type_of
+from ledger.usage import Fields
+from ledger.waiting import Presence, Waiter, WaitingRoom
+
+_NO_HOLD: Final = Hold()
+
+
+class Draft(NamedTuple):
+    """The first two books of a request, as it would be sent."""
+
+    budget: Budget
+    limits_asked: Fields
+    limits_sent: Fields
+    gaps: tuple[Gap, ...] = ()
+    #: The degrade steps that apply to it, such as "effort=low".
+    steps: tuple[str, ...] = ()
+
+
+class Offer(Protocol):
+    """A request in the proxy's hands. The ledger sees its size and controls, never its text."""
+
+    api: str
+    #: The model that the caller named.
+    model: str
+
+    def demand(self, steering: Steering) -> Demand: ...
+
+    async def count_closely(self, steering: Steering) -> None:
+        """Make `demand` give a closer count of the input, or at least stop offering one."""
+
+    def draft(self, steering: Steering, cap: int | None) -> Draft:
+        """Shape the request with this cap. The last one drafted is the one to send."""
+
+
+class Attempt(Struct, frozen=True, gc=False):
+    """What the books should know about where a call comes from."""
+
+    request_id: str
+    presence: Presence
+    #: How long its caller will wait, if the caller has said.
+    patience_seconds: float | None = None
+    number: int = 1
+    first_id: str | None = None
+    method: str | None = None
+    gaps: tuple[Gap, ...] = ()
+
+
+class Decision(NamedTuple):
+    """A call as it entered the books: held, or refused."""
+
+    call: Call
+    #: The call's task and its parents.
+    tasks: tuple[Task, ...]
+    rows: Rows
+
+
+class CallerLeft(Exception):
+    """The caller left before its call was held. Nothing was booked."""
+
+
+class Closing(Exception):
+    """The daemon is stopping, so a waiting call should try elsewhere. Nothing was booked."""
+
+
+class _Choice(NamedTuple):
+    steering: Steering
+    demand: Demand
+    result: Plan | Shortfall
+
+
+class Admission:
+    """Admits calls under one policy. A reload makes a new one over the same waiting room."""
+
+    def __init__(self, bookkeeper: Bookkeeper, policy: Policy, room: WaitingRoom) -> None:
+        self.policy = policy
+        self.positions = Positions(bookkeeper.store, policy)
+        #: The admission that has replaced this one, which its waiting calls turn to.
+        self.successor: Admission | None = None
+        self._books = bookkeeper
+        self._store = bookkeeper.store
+        self._room = room
+
+    async def admit(self, claim: Claim, offer: Offer, attempt: Attempt) -> Decision:
+        """Hold the call or refuse it, waiting while only other calls' holds are in its way."""
+        began = self._store.now()
+        try:
+            if self._books.outage is not None and self.policy.on_store_error == "allow":
+                return await self._admit_blind(claim, offer, attempt, began)
+            if self._books.spool.full:
+                raise StoreUnavailable("too many receipts are waiting to be booked")
+            return await self._at_once(claim, offer, attempt, began) or await self._in_turn(
+                claim, offer, attempt, began
+            )
+        except StoreError as error:
+            self._books.failed(error)
+            if self.policy.on_store_error == "allow" and isinstance(error, StoreUnavailable):
+                return await self._admit_blind(claim, offer, attempt, began)
+            raise
+
+    async def _at_once(
+        self, claim: Claim, offer: Offer, attempt: Attempt, now: int
+    ) -> Decision | None:
+        """Hold an ordinary call in one round trip, planned on the balances last seen."""
+        try:
+            position = self.positions.guess(claim, now)
+        except BadRequest:
+            return None
+        rules, rows = position.terms.rules, position.rows
+        if self._room.queue_on(rows) or _needs_reading(position, self.policy):
+            return None
+        choice = self._choose(position, offer, now)
+        if isinstance(choice.result, Shortfall) or choice.result.clamped_by:
+            return None
+        if choice.demand.countable and planning.wants_close_count(choice.demand, rules, rows, now):
+            return None
+        return await self._enter(position, offer, attempt, choice, None, now, now)
+
+    async def _in_turn(self, claim: Claim, offer: Offer, attempt: Attempt, began: int) -> Decision:
+        waiter, admission = Waiter(), self
+        try:
+            while True:
+                if attempt.presence.gone:
+                    raise CallerLeft
+                while admission.successor is not None:
+                    admission = admission.successor
+                if decision := await admission._try(claim, offer, attempt, waiter, began):
+                    return decision
+        finally:
+            self._room.leave(waiter)
+
+    async def _try(
+        self, claim: Claim, offer: Offer, attempt: Attempt, waiter: Waiter, began: int
+    ) -> Decision | None:
+        """Plan on fresh balances, then hold, refuse, or wait a while. None means: again."""
+        policy, room = self.policy, self._room
+        position = await self.positions.read(claim, now := self._store.now())
+        rules, rows = position.terms.rules, position.rows
+        choice = self._choose(position, offer, now)
+        demand, result = choice.demand, choice.result
+        stopped = next(
+            (link.task for link in position.chain if link.task.status != "running"), None
+        )
+        if (
+            not stopped
+            and demand.countable
+            and planning.wants_close_count(demand, rules, rows, now)
+        ):
+            await offer.count_closely(choice.steering)
+            return None
+
+        patience = min(policy.max_wait_seconds, attempt.patience_seconds or policy.max_wait_seconds)
+        refusal = blocking = None
+        if stopped is not None:
+            refusal = refusals.for_stopped(stopped)
+            if stopped.status == "paused":
+                patience = min(patience, type_of(stopped, policy).ask_wait_seconds)
+                blocking = stopped.account.key
+        elif isinstance(result, Shortfall):
+            refusal = self._pause(
+                position, refusals.for_shortfall(result, demand, policy, now), now
+            )
+        elif obstacle := planning.obstacle(rules, result.hold.amounts, rows, now):
+            if obstacle.rule.ceiling.per == "minute":
+                refusal = refusals.for_rate(obstacle, policy, now)
+            else:
+                blocking = obstacle.rule.account
+        if refusal is None and not room.is_head(waiter):
+            blocking = waiter.account or blocking or room.queue_on(rows)
+
+        if blocking is not None:
+            left = patience - (now - began) / SECOND
+            full = waiter.account is None and room.count >= policy.max_waiters
+            if left > 0 and not full:
+                if room.closing:
+                    raise Closing
+                room.join(waiter, blocking)
+                await waiter.sleep(left, room.is_head(waiter), attempt.presence)
+                return None
+            refusal = refusal or refusals.for_wait(blocking, now - began, full)
+        decision = await self._enter(position, offer, attempt, choice, refusal, now, began)
+        paused = decision and not stopped and [t for t in decision.tasks if t.status == "paused"]
+        if paused and type_of(paused[0], policy).ask_wait_seconds:
+            return None
+        return decision
+
+    def _choose(self, position: Position, offer: Offer, now: int) -> _Choice:
+        """Take the degrade steps that are due, and further ones while the call does not fit."""
+        task, policy = position.task, self.policy
+        task_type, rules, rows = type_of(task, policy), position.terms.rules, position.rows
+        last = len(task_type.degrade)
+        taken = steps_due(task_type, share_used(position.task_rules, rows, now)) if last else 0
+        while True:
+            steered = steering(task_type, task.raised, taken)
+            demand = offer.demand(steered)
+            result = planning.plan(demand, rules, rows, now, task_type.per_call, policy)
+            if taken == last or _fits_or_cannot(result):
+                return _Choice(steered, demand, result)
+            if demand.countable and planning.wants_close_count(demand, rules, rows, now):
+                return _Choice(steered, demand, result)
+            taken += 1
+
+    def _pause(self, position: Position, refusal: Refusal, now: int) -> Refusal:
+        """Pause the task whose limit this is, if its type leaves the matter to a person."""
+        for index, link in enumerate(position.chain):
+            task = link.task
+            if task.account.key != refusal.account or task.lone:
+                continue
+            asks = type_of(task, self.policy).on_exhausted == "ask"
+            if refusal.code == "approval_required" or (asks and refusal.code == "ceiling_exceeded"):
+                refusal = refusals.asking(refusal, task)
+                paused = replace(task, status="paused", pause=refusal, paused_at=now)
+                position.chain[index] = link._replace(task=paused)
+        return refusal
+
+    async def _enter(
+        self,
+        position: Position,
+        offer: Offer,
+        attempt: Attempt,
+        choice: _Choice,
+        refusal: Refusal | None,
+        now: int,
+        began: int,
+    ) -> Decision | None:
+        """Write the call, held or refused, unless the store has moved on from `position`."""
+        call = self._call(position, offer, attempt, choice, refusal, now, began)
+        opening, write = call.opening, position.write()
+        bounds = (
+            [] if refusal else planning.bounds(opening.limit.ceilings, opening.limit.hold.amounts)
+        )
+        if refusal:
+            for _, stored, task in position.chain:
+                if task.status == "paused" and (stored is None or stored.status != "paused"):
+                    task_event(write, task, "paused", "threebooks", now, note=refusal.message)
+        tasks = tuple([link.task for link in position.chain])
+        lease = now + int(self.policy.lease_seconds * SECOND)
+        try:
+            applied = await self._store.apply(changes.entering(call, write, lease, bounds))
+        except StoreError:
+            if not refusal:
+                # The hold may yet land. This voids it by its id, whichever comes first.
+                void = Outcome("released", now, stop="error", note="The store did not answer.")
+                await self._books.spool.add(Waiting(opening, void, tasks))
+            raise
+        if applied.status != "ok":
+            return None
+        self.positions.wrote(position)
+        if refusal:
+            self._books.tell(call, position.rows)
+            return Decision(call, tasks, position.rows)
+        self._books.live.add(opening.id)
+        return Decision(call, tasks, applied.sums)
+
+    async def _admit_blind(
+        self, claim: Claim, offer: Offer, attempt: Attempt, now: int
+    ) -> Decision:
+        """With no store, plan on the balances last seen, and keep the hold on disk."""
+        position = self.positions.guess(claim, now)
+        choice = self._choose(position, offer, now)
+        refusal = None
+        if stopped := [link.task for link in position.chain if link.task.status != "running"]:
+            refusal = refusals.for_stopped(stopped[0])
+        elif isinstance(choice.result, Shortfall):
+            refusal = refusals.for_shortfall(choice.result, choice.demand, self.policy, now)
+        call = self._call(position, offer, attempt, choice, refusal, now, now)
+        tasks = tuple(link.task for link in position.chain)
+        waiting = Waiting(call.opening, call.outcomes[0] if refusal else None, tasks)
+        if self._books.spool.full:
+            raise StoreUnavailable("too many receipts are waiting to be booked")
+        await self._books.spool.add(waiting)
+        if not refusal:
+            self._books.live.add(call.id)
+        return Decision(call, tasks, {})
+
+    def _call(
+        self,
+        position: Position,
+        offer: Offer,
+        attempt: Attempt,
+        choice: _Choice,
+        refusal: Refusal | None,
+        now: int,
+        began: int,
+    ) -> Call:
+        task, policy = position.task, self.policy
+        task_type, rules = type_of(task, policy), position.terms.rules
+        steered, demand, plan = choice
+        if refusal is not None or isinstance(plan, Shortfall):
+            plan = Plan(demand.cap, _NO_HOLD, demand.timeout_seconds)
+        budget, asked, sent, gaps, steps = offer.draft(steered, plan.cap)
+        hold = plan.hold
+        if refusal is not None:
+            budget, sent, gaps, steps = Budget(budget.asked), {}, (), ()
+        else:
+            gaps += attempt.gaps
+            if steps or plan.clamped_by:
+                hold = replace(hold, saved_usd=self._saved(offer, task, task_type, hold))
+            if task.retry:
+                gaps += (Gap("attempt_repeated", "verdict", "passed", "failed", "retry"),)
+                position.chain[0] = position.chain[0]._replace(task=replace(task, retry=False))
+        limit = Limit(
+            asked,
+            sent,
+            plan.cap,
+            demand.choices,
+            plan.default_cap,
+            task_type.per_call.reasoning_tokens,
+            plan.timeout_seconds,
+            rules,
+            hold,
+            planning.shadows(demand, rules, position.rows, now, task_type.per_call, policy),
+        )
+        opening = Opening(
+            new_id(now),
+            attempt.request_id,
+            task.scope,
+            task.name,
+            now,
+            offer.api,
+            demand.vendor,
+            demand.model,
+            budget,
+            limit,
+            position.terms.accounts,
+            task.type or DEFAULT,
+            task.lone,
+            attempt.number,
+            attempt.first_id,
+            None if offer.model == demand.model else offer.model,
+            steps,
+            attempt.method,
+            now - began,
+            gaps,
+        )
+        return Call(opening, () if refusal is None else (Outcome("refused", now, refusal=refusal),))
+
+    def _saved(self, offer: Offer, task: Task, task_type: TaskType, hold: Hold) -> int:
+        """How much dearer the call could have been with no degrade step and no clamp."""
+        demand = offer.demand(steering(task_type, task.raised, 0))
+        cap = self.policy.default_output_tokens if demand.cap is None else demand.cap
+        return min(
+            max(0, planning.worst_case(demand, cap).amounts.usd - hold.amounts.usd), AMOUNT_MAX
+        )
+
+
+def _fits_or_cannot(result: Plan | Shortfall) -> bool:
+    """Whether a further degrade step is of no use: the call fits, or no step could make it."""
+    if isinstance(result, Shortfall):
+        return result.dimension in ("calls", "seconds") or result.rule.until is not None
+    return result.clamped_by is None or result.clamped_by[0].until is not None
+
+
+def _needs_reading(position: Position, policy: Policy) -> bool:
+    """Whether stale balances could mislead in a way that the hold itself would not catch."""
+    for link in position.chain:
+        if link.task.status != "running":
+            return True
+    for rule in position.terms.rules:
+        if rule.ceiling.mode == "shadow":
+            return True
+        if "seconds" in rule.ceiling.limits and position.rows[rule.account] == EMPTY_ROW:
+            return True
+    return bool(type_of(position.task, policy).degrade)

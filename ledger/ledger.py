@@ -1,0 +1,77 @@
+"""One process's ledger: its store, its policy, and the upkeep of both."""
+
+import asyncio
+import logging
+from pathlib import Path
+from typing import Final
+
+from ledger.admission import Admission
+from ledger.bookkeeper import Bookkeeper
+from ledger.keyring import Keyring
+from ledger.operator import record_config
+from ledger.planning import Rows
+from ledger.policy import Policy
+from ledger.records import Call, encode
+from ledger.spool import Spool
+from ledger.stores.base import Store, StoreError
+from ledger.waiting import WaitingRoom
+
+log = logging.getLogger("threebooks")
+
+_UPKEEP_SECONDS: Final = 1.0
+_OUTAGE_RETRY_SECONDS: Final = 0.2
+
+
+class Ledger:
+    def __init__(self, store: Store, policy: Policy, data_dir: Path) -> None:
+        self.store = store
+        self.books = Bookkeeper(store, Spool(data_dir / "spool"))
+        self.room = WaitingRoom()
+        self.admission = Admission(self.books, policy, self.room)
+        self.keys = Keyring(store, policy)
+        self.books.listeners.append(self._booked)
+        self._recorded = False
+
+    @property
+    def policy(self) -> Policy:
+        return self.admission.policy
+
+    def adopt(self, policy: Policy) -> None:
+        """Apply a new policy to every call that is not held yet."""
+        earlier, self.admission = self.admission, Admission(self.books, policy, self.room)
+        earlier.successor = self.admission
+        self.keys.adopt(policy)
+        self._recorded = False
+
+    async def upkeep(self) -> None:
+        """Renew leases, book what waits on disk and sweep up after crashes, until cancelled."""
+        while True:
+            lease_seconds = self.policy.lease_seconds
+            try:
+                await self.books.tend(lease_seconds)
+                if not self._recorded and self.books.outage is None:
+                    await self.keys.refresh()
+                    await record_config(self.store, self.policy, "config")
+                    self._recorded = True
+            except StoreError as error:
+                self.books.failed(error)
+            except OSError as error:
+                log.error("Cannot read the receipts that wait on disk: %s", error)
+            pause = min(_UPKEEP_SECONDS, lease_seconds / 4)
+            await asyncio.sleep(pause if self.books.outage is None else _OUTAGE_RETRY_SECONDS)
+
+    async def close(self) -> None:
+        """Make a last try at what waits in memory, and close the store."""
+        try:
+            while self.books.spool.in_memory:
+                await self.books.unspool()
+        except StoreError:
+            for waiting in self.books.spool.in_memory:
+                # Entries hold no prompt, answer or credential, so the log can keep them.
+                log.error("Neither store nor disk took this entry: %s", encode(waiting).decode())
+        await self.store.close()
+
+    def _booked(self, call: Call, rows: Rows) -> None:
+        self.admission.positions.saw(call.opening.limit.ceilings, rows)
+        if call.state != "refused":
+            self.room.wake(call.opening.accounts)

@@ -1,0 +1,189 @@
+"""Where a call stands before it is planned: its tasks, its rules and their balances.
+
+A position comes from the store, or from what this process last saw. A remembered one is only a
+guess: the hold checks every task's revision and every bound, so a wrong guess costs a retry.
+"""
+
+from collections.abc import Iterable
+from typing import Final, NamedTuple
+
+from msgspec import Struct
+
+from ledger import layout
+from ledger.accounts import Terms, shared_terms
+from ledger.errors import BadRequest
+from ledger.keyring import KeysChanged
+from ledger.planning import Rows
+from ledger.policy import DEFAULT, Ceiling, Key, Policy
+from ledger.records import Rule
+from ledger.stores.base import EMPTY_ROW, Put, Row, Store
+from ledger.tasks import DEPTH_MAX, Task, TaskWrite, bind, decode_task, new_task, task_terms
+
+#: Tasks and balances remembered. Past this, all are forgotten and read again as needed.
+_REMEMBERED_MAX: Final = 10_000
+
+
+class Claim(Struct, frozen=True, gc=False):
+    """Who is calling, and for which task."""
+
+    task: str
+    key: Key | None = None
+    #: Whether `task` is only the request's id, since the caller named none.
+    lone: bool = False
+    task_type: str | None = None
+    parent: str | None = None
+    ceiling: Ceiling | None = None
+    #: The revision of the keyring under which the caller was authenticated.
+    keyring: int = 0
+
+    @property
+    def scope(self) -> str:
+        return DEFAULT if self.key is None else self.key.name
+
+
+class Link(NamedTuple):
+    """A task as it is stored, and as this call would leave it."""
+
+    revision: int
+    stored: Task | None
+    task: Task
+
+
+class Position(Struct, gc=False):
+    #: The call's task, then its parent, and so on.
+    chain: list[Link]
+    terms: Terms
+    #: The rules of the tasks alone.
+    task_rules: tuple[Rule, ...]
+    rows: Rows
+    keyring: int
+
+    @property
+    def task(self) -> Task:
+        return self.chain[0].task
+
+    def write(self) -> TaskWrite:
+        write = TaskWrite()
+        for link in self.chain:
+            write.add(*link)
+        write.puts.append(Put(layout.KEYRING, self.keyring, None))
+        return write
+
+
+class Positions:
+    def __init__(self, store: Store, policy: Policy) -> None:
+        self._store = store
+        self._policy = policy
+        self._tasks: dict[str, tuple[int, Task]] = {}
+        self._task_terms: dict[str, tuple[Task, Terms]] = {}
+        self._shared_terms: dict[str, tuple[Key | None, Terms]] = {}
+        self._rows: dict[str, Row] = {}
+
+    def guess(self, claim: Claim, now: int) -> Position:
+        """The position as last seen. A task that was never seen is taken to be new."""
+        chain = [self._link(claim, self._tasks.get(layout.task_key(claim.scope, claim.task)), now)]
+        while (parent := self._parent_key(chain)) is not None:
+            chain.append(self._parent_link(chain, self._tasks.get(parent), now))
+        position = self._position(claim, chain, now)
+        known = self._rows
+        position.rows = {r.account: known.get(r.account, EMPTY_ROW) for r in position.terms.rules}
+        return position
+
+    async def read(self, claim: Claim, now: int) -> Position:
+        """The position as the store has it: one round trip, unless the tasks hold a surprise."""
+        try:
+            guess = self.guess(claim, now)
+            keys, accounts = [link.task.key for link in guess.chain], list(guess.rows)
+        except BadRequest:
+            keys, accounts = [layout.task_key(claim.scope, claim.task)], []
+        docs, rows = await self._store.read([*keys, layout.KEYRING], accounts)
+        if (docs[layout.KEYRING].revision if layout.KEYRING in docs else 0) != claim.keyring:
+            raise KeysChanged
+
+        async def stored(key: str) -> tuple[int, Task] | None:
+            doc = docs.get(key) if key in keys else (await self._store.read([key]))[0].get(key)
+            known = self._tasks.pop(key, None)
+            if doc is None:
+                return None
+            task = decode_task(doc.body)
+            # The same object again keeps its remembered terms.
+            return self._keep(doc.revision, known[1] if known and known[1] == task else task)
+
+        chain = [self._link(claim, await stored(keys[0]), now)]
+        while (parent := self._parent_key(chain)) is not None:
+            chain.append(self._parent_link(chain, await stored(parent), now))
+        position = self._position(claim, chain, now)
+        if missing := [r.account for r in position.terms.rules if r.account not in rows]:
+            rows = {**rows, **(await self._store.read(sums=missing))[1]}
+        self.saw(position.terms.rules, rows)
+        position.rows = rows
+        return position
+
+    def wrote(self, position: Position) -> None:
+        """Remember the tasks of a position whose write has applied."""
+        for revision, stored, task in position.chain:
+            if task is not stored:
+                self._keep(revision + 1, task)
+
+    def saw(self, rules: Iterable[Rule], rows: Rows) -> None:
+        if len(self._rows) > _REMEMBERED_MAX:
+            self._rows.clear()
+        for rule in rules:
+            if (row := rows.get(rule.account)) is not None:
+                self._rows[rule.account] = row
+
+    def _keep(self, revision: int, task: Task) -> tuple[int, Task]:
+        if len(self._tasks) > _REMEMBERED_MAX:
+            self._tasks.clear()
+        self._tasks[task.key] = known = (revision, task)
+        return known
+
+    def _link(self, claim: Claim, known: tuple[int, Task] | None, now: int) -> Link:
+        revision, stored = known or (0, None)
+        task = stored or new_task(claim.scope, claim.task, now, claim.lone)
+        task = bind(task, self._policy, claim.task_type, claim.parent, claim.ceiling)
+        return Link(revision, stored, task)
+
+    @staticmethod
+    def _parent_key(chain: list[Link]) -> str | None:
+        child = chain[-1].task
+        if child.parent is None:
+            return None
+        if any(link.task.name == child.parent for link in chain):
+            path = " > ".join([*(link.task.name for link in chain), child.parent])
+            raise BadRequest(
+                f"Tasks cannot form a cycle: {path}.", "X-Parent-Task-Id", "task_cycle"
+            )
+        if len(chain) > DEPTH_MAX:
+            message = f"Tasks can be nested at most {DEPTH_MAX} deep."
+            raise BadRequest(message, "X-Parent-Task-Id", "task_too_deep")
+        return layout.task_key(child.scope, child.parent)
+
+    @staticmethod
+    def _parent_link(chain: list[Link], known: tuple[int, Task] | None, now: int) -> Link:
+        if known is not None:
+            return Link(known[0], known[1], known[1])
+        child = chain[-1].task
+        assert child.parent is not None
+        return Link(0, None, new_task(child.scope, child.parent, now))
+
+    def _position(self, claim: Claim, chain: list[Link], now: int) -> Position:
+        terms = self._terms_of(chain[0].task, now)
+        for link in chain[1:]:
+            terms = terms.join(self._terms_of(link.task, now))
+        key, shared = self._shared_terms.get(claim.scope) or (None, None)
+        if shared is None or key != claim.key or not shared.since <= now < shared.until:
+            shared = shared_terms(self._policy, claim.key, now)
+            self._shared_terms[claim.scope] = (claim.key, shared)
+        return Position(chain, terms.join(shared), terms.rules, {}, claim.keyring)
+
+    def _terms_of(self, task: Task, now: int) -> Terms:
+        known = self._task_terms.get(task.serial)
+        if known is not None and known[0] is task and known[1].since <= now < known[1].until:
+            return known[1]
+        terms = task_terms(task, self._policy, now)
+        if not task.lone:
+            if len(self._task_terms) > _REMEMBERED_MAX:
+                self._task_terms.clear()
+            self._task_terms[task.serial] = (task, terms)
+        return terms

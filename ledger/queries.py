@@ -1,0 +1,155 @@
+"""Read the books through their indexes, a page at a time."""
+
+from collections.abc import AsyncIterator, Callable
+from typing import Final, Generic, NamedTuple, TypeVar
+
+from ledger import layout
+from ledger.accounts import NEVER
+from ledger.errors import BadRequest, NotFound
+from ledger.events import Event, decode_event
+from ledger.ids import first_id_at, is_id
+from ledger.paging import PAGE, read_calls
+from ledger.policy import DEFAULT
+from ledger.records import Call, State
+from ledger.stores.base import Span, Store
+
+Item = TypeVar("Item")
+
+PAGE_DEFAULT: Final = 100
+PAGE_MAX: Final = 1_000
+#: A filtered page looks at no more calls than this, and may then come back short, with a cursor.
+_LOOKED_AT_MAX: Final = 2_000
+_HELD_MAX: Final = 100_000
+
+
+class Page(NamedTuple, Generic[Item]):
+    items: list[Item]
+    #: The cursor of the next page, if there may be one.
+    next: str | None
+
+
+class CallFilter(NamedTuple):
+    task: str | None = None
+    #: With a task, None means the default scope. Without, it means all scopes.
+    scope: str | None = None
+    state: State | None = None
+    vendor: str | None = None
+    #: Matches the model sent or the version served.
+    model: str | None = None
+    request_id: str | None = None
+    with_gaps: bool = False
+    since: int | None = None
+    until: int | None = None
+    newest_first: bool = False
+    #: Any further test.
+    where: Callable[[Call], bool] | None = None
+
+    def matches(self, call: Call) -> bool:
+        opening = call.opening
+        return (
+            self.scope in (None, opening.scope)
+            and self.state in (None, call.state)
+            and self.vendor in (None, opening.vendor)
+            and (self.model is None or self.model in (opening.model, call.model_version))
+            and self.request_id in (None, opening.request_id)
+            and (not self.with_gaps or bool(call.gaps))
+            and (self.where is None or self.where(call))
+        )
+
+
+def checked_cursor(cursor: str | None) -> str | None:
+    if cursor is not None and not is_id(cursor):
+        raise BadRequest("cursor must be the `next` of an earlier page.", "cursor")
+    return cursor
+
+
+def id_span(
+    prefix: str,
+    cursor: str | None,
+    limit: int,
+    newest_first: bool,
+    since: int = 0,
+    until: int = NEVER,
+) -> Span:
+    """A page of keys that are a prefix, an id, and perhaps more."""
+    after, before = prefix + first_id_at(since), prefix + first_id_at(min(until, 2**56 - 1))
+    if checked_cursor(cursor) is not None:
+        if newest_first:
+            before = min(before, f"{prefix}{cursor}")
+        else:
+            after = max(after, f"{prefix}{cursor}~")
+    return Span(prefix, after, before, limit, newest_first)
+
+
+async def get_call(store: Store, call_id: str) -> Call:
+    found = await read_calls(store, [call_id]) if is_id(call_id) else []
+    if not found:
+        raise NotFound("There is no call with that id.", "id")
+    return found[0]
+
+
+async def list_calls(
+    store: Store, wanted: CallFilter, cursor: str | None = None, limit: int = PAGE_DEFAULT
+) -> Page[Call]:
+    """Calls in the order they began."""
+    found: list[Call] = []
+    size = min(limit + 1, PAGE)
+    for _ in range(0, _LOOKED_AT_MAX, size):
+        ids = await _call_ids(store, wanted, cursor, size)
+        found += filter(wanted.matches, await read_calls(store, ids))
+        if len(found) > limit:
+            return Page(found[:limit], found[limit - 1].id)
+        if len(ids) < size:
+            return Page(found, None)
+        cursor = ids[-1]
+    return Page(found, cursor)
+
+
+async def each_call(store: Store, wanted: CallFilter) -> AsyncIterator[Call]:
+    cursor = None
+    while True:
+        calls, cursor = await list_calls(store, wanted, cursor, PAGE - 1)
+        for call in calls:
+            yield call
+        if cursor is None:
+            return
+
+
+async def _call_ids(store: Store, wanted: CallFilter, cursor: str | None, limit: int) -> list[str]:
+    prefix = ""
+    if wanted.task is not None:
+        prefix = layout.within(layout.TASK_CALLS, wanted.scope or DEFAULT, wanted.task)
+    elif wanted.state == "unconfirmed":
+        prefix = layout.UNCONFIRMED
+    elif wanted.with_gaps:
+        prefix = layout.WITH_GAPS
+    until = NEVER if wanted.until is None else wanted.until
+    span = id_span(prefix, cursor, limit, wanted.newest_first, wanted.since or 0, until)
+    if prefix:
+        return [mark[len(prefix) :] for mark in await store.scan_marks(span)]
+    if wanted.state != "held":
+        return await store.scan_calls(span)
+    held = (call_id for call_id, _ in await store.leases(2**53 - 1, _HELD_MAX))
+    inside = (call_id for call_id in held if (span.after or "") < call_id < (span.before or "~"))
+    return sorted(inside, reverse=wanted.newest_first)[:limit]
+
+
+async def list_events(
+    store: Store,
+    task: str | None = None,
+    scope: str = DEFAULT,
+    cursor: str | None = None,
+    limit: int = PAGE_DEFAULT,
+    newest_first: bool = False,
+) -> Page[Event]:
+    """The events of one task, or of the whole ledger."""
+    if task is None:
+        span = id_span(layout.EVENTS, cursor, limit + 1, newest_first)
+        events = [decode_event(doc.body) for _, doc in await store.scan_docs(span)]
+    else:
+        prefix = layout.within(layout.TASK_EVENTS, scope, task)
+        marks = await store.scan_marks(id_span(prefix, cursor, limit + 1, newest_first))
+        keys = [layout.EVENTS + mark[len(prefix) :] for mark in marks]
+        docs, _ = await store.read(keys)
+        events = [decode_event(docs[key].body) for key in keys if key in docs]
+    return Page(events[:limit], events[limit - 1].id if len(events) > limit else None)
