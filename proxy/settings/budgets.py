@@ -6,7 +6,8 @@ from datetime import date, datetime, tzinfo
 from hashlib import sha256
 from typing import Annotated, Final, get_args
 
-from pydantic import PlainValidator
+from msgspec import to_builtins
+from pydantic import PlainSerializer, PlainValidator
 
 from ledger.amounts import DIMENSIONS, SECOND, Dimension
 from ledger.errors import BadRequest
@@ -90,7 +91,11 @@ def _expiry(value: object) -> datetime | date:
     return value
 
 
-Ceilings = Annotated[tuple[Ceiling, ...], PlainValidator(read_ceilings)]
+Ceilings = Annotated[
+    tuple[Ceiling, ...],
+    PlainValidator(read_ceilings),
+    PlainSerializer(lambda value: to_builtins(value)),
+]
 
 
 class TeamSettings(Section):
@@ -104,7 +109,7 @@ class KeySettings(Section):
     models: Listed[Text] | None = None
     task_types: Listed[Name] | None = None
     trusted: bool = False
-    expires: Annotated[datetime | date, PlainValidator(_expiry)] | None = None
+    expires: Annotated[datetime | date, PlainValidator(_expiry), PlainSerializer(str)] | None = None
 
     def key(self, name: str, zone: tzinfo) -> Key:
         return Key(

@@ -91,6 +91,9 @@ def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> ConfigE
         # The parser noticed only later: the mistake is where the key, quote or bracket began.
         marks.reverse()
     number = min(marks[0].line if marks else 0, len(lines) - 1)
+    if number and _ODD_SPACE.search(lines[number - 1].partition("#")[0]):
+        # After a colon, such a space runs its line into the next.
+        number -= 1
     fix = next(fix for pattern, fix in _SYNTAX_FIXES if re.search(pattern, lines[number][:1000]))
     # The parser quotes the file, which may hold secrets. Only punctuation is kept.
     problem = re.sub(r""" ?(?:'[^']*'|"[^"]*")""", _punctuation_only, error.problem or "")

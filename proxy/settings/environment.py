@@ -27,7 +27,7 @@ SERVING_ONLY: Final = (
     "alerts.webhooks.*.secret",
 )
 #: Text that may start with a bracket without being JSON.
-_NEVER_JSON: Final = ("host", "allowed_hosts", "admin_token", "api_key", "secret", "token", "url")
+_NEVER_JSON: Final = ("host", "admin_token", "api_key", "secret", "token", "url")
 _REFERENCE: Final = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
 
 
@@ -43,9 +43,7 @@ def apply_variables(values: dict[str, Any], origins: Origins) -> None:
         # Kubernetes sets this in every pod, for a Service that is named threebooks.
         if path == ["port"] and text.startswith("tcp://"):
             continue
-        value = text if path[-1] in _NEVER_JSON and text[:2] != '["' else _decode(name, text)
-        if path == ["allowed_hosts"] and text.strip() == "[]":
-            value = []
+        value = text if path[-1] in _NEVER_JSON else _decode(name, text)
         origins.overrides[_assign(values, path, value, name.upper())] = name.upper()
 
 

@@ -75,8 +75,9 @@ class Origins:
         cause = detail.get("ctx", {}).get("error")
         if isinstance(cause, Problem):
             return self.tell((*location, *cause.below), str(cause), secret_key=cause.secret_key)
-        wording = str(cause or detail["msg"]).replace("Input should", "must").rstrip(".")
-        return self.tell(location, _WORDING.get(detail["type"], f"{wording}."))
+        wording = str(cause or detail["msg"]).replace("Input should", "must")
+        sentence = wording if wording.endswith((".", "?")) else f"{wording}."
+        return self.tell(location, _WORDING.get(detail["type"], sentence))
 
     def _source(self, location: Location) -> str:
         if override := self.override_of(location):

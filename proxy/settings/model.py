@@ -198,13 +198,12 @@ class Settings(BaseSettings):
         try:
             return PriceBook(self.prices, self.price_table)
         except PriceError as error:
-            raise self.error(self._price_location(str(error)), str(error)) from None
-
-    def _price_location(self, message: str) -> Location:
-        if self.price_table and (not self.prices or str(self.price_table) in message):
-            return ("price_table",)
-        named = [name for name in self.prices if name in message]
-        return ("prices", max(named, key=len)) if named else ("prices",)
+            message = str(error)
+        for name in sorted(self.prices, key=len, reverse=True):
+            if match := re.match(rf"prices\.{re.escape(name)}(?:\.([^:]*))?: ", message):
+                below = match[1].split(".") if match[1] else []
+                raise self.error(("prices", name, *below), message[match.end() :])
+        raise self.error(("price_table",), message)
 
     @model_validator(mode="after")
     def _check_upstream_names(self) -> Self:
