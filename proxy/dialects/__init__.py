@@ -1,9 +1,41 @@
 """One module for each vendor API: bytes and dicts in, records out, and no I/O."""
 
-from typing import Final
+from typing import Final, Protocol
 
-from proxy.dialects.base import Dialect
+from ledger.usage import Reading
+from proxy.dialects.base import Ask, Dialect, Json, StreamReader
 from proxy.dialects.chat import Chat
+from proxy.dialects.completions import Completions
+from proxy.dialects.converse import Converse
+from proxy.dialects.embeddings import Embeddings
+from proxy.dialects.generate_content import GenerateContent
+from proxy.dialects.messages import Messages
+from proxy.dialects.other import Other
+from proxy.dialects.responses import Responses
+
+
+class WireDialect(Protocol):
+    """The part of `Dialect` that reads. It is enough for an API that no caller speaks to us."""
+
+    api: str
+
+    def inspect(self, body: Json) -> Ask: ...
+
+    def read(self, body: bytes, status: int) -> Reading: ...
+
+    def stream_reader(self, hide_usage: bool) -> StreamReader: ...
+
 
 CHAT: Final[Dialect] = Chat()
-BY_API: Final[dict[str, Dialect]] = {"chat": CHAT}
+RESPONSES: Final[Dialect] = Responses()
+MESSAGES: Final[Dialect] = Messages()
+EMBEDDINGS: Final[Dialect] = Embeddings()
+COMPLETIONS: Final[Dialect] = Completions()
+OTHER: Final[Dialect] = Other()
+GENERATE_CONTENT: Final[WireDialect] = GenerateContent()
+CONVERSE: Final[WireDialect] = Converse()
+
+_ALL: Final[tuple[WireDialect, ...]] = (
+    CHAT, RESPONSES, MESSAGES, EMBEDDINGS, COMPLETIONS, OTHER, GENERATE_CONTENT, CONVERSE,
+)  # fmt: skip
+BY_API: Final[dict[str, WireDialect]] = {dialect.api: dialect for dialect in _ALL}

@@ -84,7 +84,8 @@ class UsageForm:
             return None
         total = tokens_in + tokens_out if total is None else total
         counted = tokens_in + tokens_out
-        inputs = mapping(raw.get(self._input_details))
+        # Transcriptions spell it in the singular.
+        inputs = mapping(raw.get(self._input_details) or raw.get("input_token_details"))
         outputs = mapping(raw.get(self._output_details))
         read = written = reasoning = lifetimes = modalities = None
         if inputs:

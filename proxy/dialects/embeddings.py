@@ -1,0 +1,27 @@
+"""OpenAI's Embeddings API: input only."""
+
+from ledger.usage import Reading
+from proxy.dialects import budgets, other, requests
+from proxy.dialects.base import Ask, Json, StreamReader
+from proxy.dialects.openai_shape import OpenAIShape
+from proxy.dialects.survey import Survey
+
+
+class Embeddings(OpenAIShape):
+    api = "embeddings"
+
+    def inspect(self, body: Json) -> Ask:
+        model = requests.model_of(body)
+        # vLLM takes chat messages in place of input.
+        given = body.get("input") if body.get("messages") is None else body["messages"]
+        if type(given) not in (str, list, dict):
+            raise requests.wrong_type("input", "a string or an array", given)
+        survey = Survey()
+        survey.content(given, "input")
+        return survey.ask(model, False, budgets.NO_BUDGET, {}, 0)
+
+    def read(self, body: bytes, status: int) -> Reading:
+        return other.read_reply(body, status, embedding=True)
+
+    def stream_reader(self, hide_usage: bool) -> StreamReader:
+        return other.OtherStream(embedding=True)

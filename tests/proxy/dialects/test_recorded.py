@@ -1,0 +1,55 @@
+"""Every recorded exchange gives its expected books, however its stream is cut."""
+
+import random
+
+import pytest
+
+from proxy.dialects import BY_API
+from tests.support.recorded import COUNTS, exchanges, is_event_stream
+
+APIS = ["chat", "responses", "messages", "embeddings", "generate_content", "converse"]
+
+
+def books(reading):
+    counts = {name: getattr(reading.usage, name) if reading.usage else None for name in COUNTS}
+    return {"model_version": reading.model_version, "stop_raw": reading.stop_raw, **counts}
+
+
+def cuts(data, seed):
+    yield [data]
+    yield (data[i : i + 1] for i in range(len(data)))
+    chance = random.Random(seed)
+    for pieces in (3, 40):
+        ends = sorted(chance.randrange(len(data)) for _ in range(pieces))
+        yield [data[a:b] for a, b in zip([0, *ends], [*ends, len(data)], strict=True)]
+
+
+def readings(exchange):
+    dialect, data = BY_API[exchange["api"]], exchange["response"].encode()
+    if not is_event_stream(exchange):
+        yield dialect.read(data, exchange["status"])
+        return
+    for pieces in cuts(data, exchange["id"]):
+        reader = dialect.stream_reader(False)
+        assert b"".join(map(reader.feed, pieces)) + reader.tail() == data, exchange["id"]
+        yield reader.reading()
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_requests_give_their_budget_and_limit_fields(api):
+    for exchange in exchanges(api):
+        ask = BY_API[api].inspect(exchange["request"])
+        assert ask.budget.asked == exchange["expect"]["budget_fields"], exchange["id"]
+        assert ask.limits == exchange["expect"]["limit_fields"], exchange["id"]
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_replies_give_their_receipts(api):
+    for exchange in exchanges(api):
+        for reading in readings(exchange):
+            found = books(reading)
+            assert found == {key: exchange["expect"][key] for key in found}, exchange["id"]
+            assert reading.final == (reading.usage is not None), exchange["id"]
+            assert exchange["status"] == 200 or reading.stop == "error", exchange["id"]
+            if any(reading.stop_raw) and not reading.pending:
+                assert reading.stop != "unknown", exchange["id"]
