@@ -1,4 +1,4 @@
-"""What a ceiling counts. Money is an integer of nano-dollars inside and a decimal string outside."""
+"""What a ceiling counts. Money is integer nano-dollars inside, and a decimal string outside."""
 
 from typing import Final, Literal, NamedTuple
 

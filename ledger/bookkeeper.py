@@ -42,7 +42,7 @@ class Bookkeeper:
     async def close(
         self, call: Call, outcome: Outcome, tasks: tuple[Task, ...] = (), lease: int | None = None
     ) -> tuple[Call, Rows]:
-        """Book the outcome of a call that this process holds. If the store fails, it waits on disk."""
+        """Book the outcome of a call held by this process; on disk, if the store fails."""
         opening = call.opening
         try:
             if self.outage is None:

@@ -5,6 +5,8 @@ import re
 from datetime import UTC, datetime, timedelta
 from typing import Final
 
+from ledger.errors import BadRequest
+
 _EPOCH: Final = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND: Final = timedelta(microseconds=1)
 _random: Final = random.Random()
@@ -40,3 +42,13 @@ def from_datetime(moment: datetime) -> int:
 def iso(at: int) -> str:
     """RFC 3339 in UTC, with a fraction only where there is one."""
     return to_datetime(at).isoformat().replace("+00:00", "Z")
+
+
+def parse_time(text: str, param: str) -> int:
+    """An ISO date or time, which is in UTC unless it says otherwise."""
+    try:
+        moment = datetime.fromisoformat(text.strip().upper())
+    except ValueError:
+        message = f"{param} must be a date or time such as 2026-07-31 or 2026-07-31T15:00:00Z."
+        raise BadRequest(message, param) from None
+    return from_datetime(moment if moment.tzinfo else moment.replace(tzinfo=UTC))

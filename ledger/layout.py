@@ -18,6 +18,9 @@
 | mark | p, scope, name                                   | paused tasks                        |
 | mark | c, scope, parent, name                           | a task's sub-tasks                  |
 | mark | v, scope, task, event id                         | a task's events                     |
+
+Alerts, vendors' bills, background responses and archives each lay out their own keys, of any kind,
+under the prefix named for them.
 """
 
 import re
@@ -36,6 +39,10 @@ KEYS: Final = "key\t"
 KEYRING: Final = "keyring"
 CONFIG: Final = "config"
 MODELS: Final = "model\t"
+ALERTS: Final = "alert\t"
+BILLS: Final = "bill\t"
+BACKGROUND: Final = "background\t"
+ARCHIVED: Final = "archived\t"
 TASK_CALLS: Final = "t\t"
 WITH_GAPS: Final = "g\t"
 UNCONFIRMED: Final = "u\t"

@@ -43,6 +43,13 @@ class Ledger:
         self.keys.adopt(policy)
         self._recorded = False
 
+    async def catch_up(self) -> None:
+        """Before reading the books with no daemon: book what waits, and what crashes left held."""
+        await self.store.health()
+        while await self.books.unspool():
+            pass
+        await self.books.sweep()
+
     async def upkeep(self) -> None:
         """Renew leases, book what waits on disk and sweep up after crashes, until cancelled."""
         while True:

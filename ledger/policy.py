@@ -94,8 +94,6 @@ class Policy(Struct, frozen=True):
     default_output_tokens: int = 16_384
     min_output_tokens: int = 1_024
     min_reasoning_output_tokens: int = 4_096
-    #: Bodies with fewer bytes are always bounded by their size.
-    close_count_bytes: int = 8_192
     lease_seconds: float = 30
     max_wait_seconds: float = 540
     max_waiters: int = 10_000

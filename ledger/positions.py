@@ -142,6 +142,11 @@ class Positions:
         revision, stored = known or (0, None)
         task = stored or new_task(claim.scope, claim.task, now, claim.lone)
         task = bind(task, self._policy, claim.task_type, claim.parent, claim.ceiling)
+        key = claim.key
+        if key and key.task_types is not None and task.type not in key.task_types:
+            allowed = ", ".join(key.task_types)
+            message = f"Key '{key.name}' may not run a '{task.type}' task. Its types: {allowed}."
+            raise BadRequest(message, "X-Task-Type", "task_type_not_allowed", 403)
         return Link(revision, stored, task)
 
     @staticmethod

@@ -51,7 +51,7 @@ class Append(NamedTuple):
     """Add entries to a call, provided that it has `count` so far."""
 
     call_id: str
-    count: int
+    count: int  # type: ignore[assignment]
     entries: tuple[bytes, ...]
 
 

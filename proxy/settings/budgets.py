@@ -32,6 +32,15 @@ def read_ceilings(value: object) -> tuple[Ceiling, ...]:
     return (_ceiling(value, ()),)
 
 
+def parse_ceilings(value: object) -> tuple[Ceiling, ...]:
+    """The same for a route or a command, whose errors are `BadRequest`."""
+    try:
+        return read_ceilings(value)
+    except Problem as problem:
+        param = ".".join(map(str, ("ceiling", *problem.below)))
+        raise BadRequest(f"{param}: {problem}", param, "invalid_ceiling") from None
+
+
 def _ceiling(value: object, location: Location) -> Ceiling:
     if isinstance(value, Ceiling):
         return value

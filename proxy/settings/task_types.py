@@ -12,6 +12,7 @@ from proxy.settings.errors import Problem, suggest
 from proxy.settings.values import (
     ANY_CASE,
     Count,
+    Duration,
     Listed,
     Name,
     PositiveCount,
@@ -90,6 +91,7 @@ class TaskTypeSettings(Section):
     degrade: Annotated[Listed[StepSettings], _BY_SHARE] = Field(default_factory=list)
     checkpoints: Annotated[Listed[CheckpointSettings], _BY_SHARE] = Field(default_factory=list)
     on_exhausted: Annotated[Literal["refuse", "ask"], ANY_CASE] = "refuse"
+    ask_wait_seconds: Duration = 0
 
     def task_type(self) -> TaskType:
         per_call = self.per_call
@@ -109,4 +111,5 @@ class TaskTypeSettings(Section):
                 for checkpoint in self.checkpoints
             ),
             on_exhausted=self.on_exhausted,
+            ask_wait_seconds=self.ask_wait_seconds,
         )

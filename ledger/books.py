@@ -1,0 +1,60 @@
+"""Each book, and the gaps, listed alone and keyed by vendor, model version and field path."""
+
+from collections.abc import Callable, Mapping
+from typing import Final
+
+from ledger.queries import PAGE_DEFAULT, CallFilter, Page, list_calls
+from ledger.records import Call, Gap
+from ledger.stores.base import Store
+from ledger.views import View, budget_view, gap_view, limit_view, origin_view, receipt_view
+
+#: For each book: a call's entry in it, if it has one, and the field paths in that entry.
+BOOKS: Final[dict[str, tuple[Callable[[Call], View | None], Callable[[Call], set[str]]]]] = {
+    "budget": (lambda c: budget_view(c.budget), lambda c: {*c.budget.asked, *c.budget.sent}),
+    "limit": (lambda c: limit_view(c.limit), lambda c: {*c.limit.asked, *c.limit.sent}),
+    "receipt": (
+        lambda c: receipt_view(c.receipt) if c.receipt else None,
+        lambda c: set(c.receipt.fields if c.receipt else ()),
+    ),
+}
+
+
+async def book_page(
+    store: Store,
+    book: str,
+    wanted: CallFilter,
+    path: str | None = None,
+    cursor: str | None = None,
+    limit: int = PAGE_DEFAULT,
+) -> Page[View]:
+    """One row for each call that has an entry in the book, and that field path if one is given."""
+    entry, paths = BOOKS[book]
+
+    def has_entry(call: Call) -> bool:
+        return (book != "receipt" or call.receipt is not None) and path in (None, *paths(call))
+
+    calls, following = await list_calls(store, wanted._replace(where=has_entry), cursor, limit)
+    return Page([{**origin_view(call), **(entry(call) or {})} for call in calls], following)
+
+
+async def gap_page(
+    store: Store,
+    wanted: CallFilter,
+    matching: Mapping[str, str],
+    cursor: str | None = None,
+    limit: int = PAGE_DEFAULT,
+) -> Page[View]:
+    """One row for each gap whose kind, cause and field match. A call's gaps share a page."""
+
+    def gaps_of(call: Call) -> list[Gap]:
+        return [g for g in call.gaps if all(getattr(g, k) == v for k, v in matching.items())]
+
+    wanted = wanted._replace(with_gaps=True, where=lambda call: bool(gaps_of(call)))
+    calls, following = await list_calls(store, wanted, cursor, limit)
+    rows: list[View] = []
+    for call in calls:
+        found = gaps_of(call)
+        if rows and len(rows) + len(found) > limit:
+            return Page(rows, rows[-1]["call_id"])
+        rows += ({**origin_view(call), **gap_view(gap)} for gap in found)
+    return Page(rows, following)

@@ -1,0 +1,1 @@
+"""The call pipeline: one path from a request to the books, for every API and method."""

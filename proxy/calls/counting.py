@@ -1,0 +1,132 @@
+"""Count a large request's input closely: by the vendor's own endpoint, else by a tokenizer."""
+
+import asyncio
+import logging
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Final, NamedTuple
+
+from aiohttp import ClientError, ClientSession
+from msgspec import DecodeError, Struct, json
+
+from proxy.calls.order import Order
+from proxy.calls.upstreams import Route
+from proxy.dialects.base import Json
+
+if TYPE_CHECKING:
+    from tiktoken import Encoding
+
+log = logging.getLogger("threebooks")
+
+#: Added to every bound on the input, for what a vendor puts around a prompt.
+FRAMING_TOKENS: Final = 1_024
+
+_SHARED: Final = ("model", "tools", "tool_choice")
+#: By vendor and API: the free counting endpoint, and the fields that it accepts.
+_ENDPOINTS: Final = {
+    ("anthropic", "messages"): (
+        "/messages/count_tokens",
+        (*_SHARED, "messages", "system", "thinking", "output_config", "mcp_servers"),
+    ),
+    ("openai", "responses"): (
+        "/responses/input_tokens",
+        (
+            *_SHARED,
+            "input",
+            "instructions",
+            "previous_response_id",
+            "conversation",
+            "text",
+            "reasoning",
+        ),
+    ),
+}
+_VENDOR_SECONDS: Final = 5
+_VENDOR_MARGIN_PERCENT: Final = 102
+#: On the o200k count of the JSON body. That is OpenAI's own tokenizer; other families have been
+#: seen to count up to 1.64 times as many.
+_OPENAI_MARGIN_PERCENT: Final = 125
+_OTHER_MARGIN_PERCENT: Final = 170
+_OPENAI_FAMILY: Final = re.compile(r"(^|[/:.])(gpt-(4o|4\.|[5-9]|oss)|chatgpt|o\d)")
+#: The name under which tiktoken looks for o200k_base, which litellm ships.
+_VOCABULARY: Final = "fb374d419588a4632f3f557e76b4b70aebbca790"
+#: The tokenizer is quadratic in the length of a word, so it gets the text in pieces.
+_PIECE: Final = 4_096
+_INLINE_MEDIA: Final = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/=\\]{256,}')
+
+
+class Count(NamedTuple):
+    tokens: int
+    basis: str
+
+
+class _VendorCount(Struct):
+    input_tokens: int
+
+
+class Counter:
+    def __init__(self, client: ClientSession) -> None:
+        self._client = client
+        self._thread = ThreadPoolExecutor(1, "tokenizer")
+
+    async def count(self, order: Order, route: Route, body: Json) -> Count | None:
+        """A bound on the input, or None if there is no way to get one."""
+        if (tokens := await self._ask_vendor(order, route, body)) is not None:
+            return Count(tokens * _VENDOR_MARGIN_PERCENT // 100 + FRAMING_TOKENS, "vendor_count")
+        loop, has_media = asyncio.get_running_loop(), order.ask.media_bytes > 0
+        tokens = await loop.run_in_executor(self._thread, _tokenize, order.raw, has_media)
+        if tokens is None:
+            return None
+        margin = (
+            _OPENAI_MARGIN_PERCENT if _OPENAI_FAMILY.search(route.model) else _OTHER_MARGIN_PERCENT
+        )
+        return Count(tokens * margin // 100 + FRAMING_TOKENS, "tokenizer")
+
+    async def _ask_vendor(self, order: Order, route: Route, body: Json) -> int | None:
+        upstream, api = route.upstream, order.dialect.api
+        if (upstream.vendor, api) not in _ENDPOINTS or not upstream.settings.count_tokens:
+            return None
+        path, fields = _ENDPOINTS[upstream.vendor, api]
+        try:
+            async with (
+                asyncio.timeout(_VENDOR_SECONDS),
+                self._client.post(
+                    upstream.url(path, order.query, ""),
+                    data=json.encode({name: body[name] for name in fields if name in body}),
+                    headers=upstream.headers(order.headers, api),
+                    allow_redirects=False,
+                ) as response,
+            ):
+                if response.status != 200:
+                    return None
+                tokens = json.decode(await response.read(), type=_VendorCount).input_tokens
+        except (ClientError, OSError, DecodeError, ValueError):
+            return None
+        return tokens if tokens > 0 else None
+
+
+@cache
+def _encoding() -> "Encoding | None":
+    spec = find_spec("litellm")
+    folder = Path(spec.origin or "").parent / "litellm_core_utils/tokenizers" if spec else Path()
+    if not (folder / _VOCABULARY).is_file():
+        # tiktoken would download it, which a daemon in front of every call must never do.
+        log.warning("litellm has no o200k vocabulary, so large requests are held by their bytes")
+        return None
+    os.environ["TIKTOKEN_CACHE_DIR"] = str(folder)
+    import tiktoken
+
+    return tiktoken.get_encoding("o200k_base")
+
+
+def _tokenize(raw: bytes, has_media: bool) -> int | None:
+    encoding = _encoding()
+    if encoding is None:
+        return None
+    text = (_INLINE_MEDIA.sub(b"", raw) if has_media else raw).decode(errors="replace")
+    pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+    return sum(len(encoding.encode_ordinary(piece)) for piece in pieces)

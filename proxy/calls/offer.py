@@ -1,0 +1,188 @@
+"""A request as the ledger plans it: what it could cost, and how it looks with a given cap."""
+
+from msgspec import Struct, json
+from msgspec.structs import replace
+
+from ledger.admission import Draft
+from ledger.errors import BadRequest
+from ledger.gaps import changed_fields
+from ledger.planning import Demand
+from ledger.records import Gap
+from ledger.steering import UNSTEERED, Steering
+from proxy.calls.counting import FRAMING_TOKENS, Count, Counter
+from proxy.calls.order import Order
+from proxy.calls.steer import STEERABLE, steer, usual_level
+from proxy.calls.upstreams import Route, Router
+from proxy.dialects.base import Ask, Json
+from proxy.settings import AllowanceSettings
+
+#: A smaller body is always bounded by its size: a count would save less than it costs.
+CLOSE_COUNT_BYTES = 8_192
+
+
+class Shape(Struct, gc=False):
+    """The request under one steering."""
+
+    route: Route
+    body: Json
+    ask: Ask
+    gaps: tuple[Gap, ...] = ()
+    steps: tuple[str, ...] = ()
+
+
+class Outgoing(Struct, frozen=True, gc=False):
+    """The request to send."""
+
+    route: Route
+    body: Json
+    data: bytes
+    stream: bool
+    #: Whether we asked for stream usage and the caller did not.
+    hide_usage: bool
+
+
+class RequestOffer:
+    """Implements `ledger.admission.Offer` for one attempt at one model."""
+
+    __slots__ = (
+        "_allowances",
+        "_counter",
+        "_counts",
+        "_drafted",
+        "_order",
+        "_router",
+        "_shapes",
+        "_target",
+        "api",
+        "model",
+    )
+
+    def __init__(
+        self,
+        order: Order,
+        target: str,
+        router: Router,
+        counter: Counter,
+        allowances: AllowanceSettings,
+    ) -> None:
+        self.api = order.dialect.api
+        self.model = order.ask.model
+        self._order, self._target, self._router = order, target, router
+        self._counter, self._allowances = counter, allowances
+        self._shapes: dict[Steering, Shape] = {}
+        self._counts: dict[str, Count | None] = {}
+        self._drafted: tuple[Shape, Json] | None = None
+
+    def demand(self, steering: Steering) -> Demand:
+        shape = self._shape(steering)
+        (upstream, model, card, translated), ask = shape.route, shape.ask
+        size = len(self._order.raw)
+        tokens, basis = size + FRAMING_TOKENS, "bytes"
+        if (count := self._counts.get(model)) is not None and count.tokens < tokens:
+            tokens, basis = count
+        if ask.unbounded:
+            # A vendor's own count has seen the media and the stored state.
+            counted = ("media", "stored_state") if count and count.basis == "vendor_count" else ()
+            if count and counted:
+                tokens, basis = count
+            allowance = sum(
+                number * getattr(self._allowances, kind)
+                for kind, number in ask.unbounded.items()
+                if kind not in counted
+            )
+            if allowance:
+                tokens, basis = tokens + allowance, f"{basis}+allowance"
+        searches = self._allowances.searches if ask.searches is None else ask.searches
+        _, discount, region = upstream.tariff
+        reasoning = ask.budget.reasoning
+        return Demand(
+            upstream.vendor,
+            model,
+            tokens,
+            basis,
+            ask.cap,
+            card.max_output_tokens,
+            card.quote(tokens, ask.features, searches, discount=discount, region=region),
+            upstream.settings.timeout_seconds,
+            ask.choices,
+            ask.extra_output_tokens,
+            card.reasons is not False if reasoning is None else reasoning,
+            bool(card.reasons) and usual_level(card) != "none" if reasoning is None else reasoning,
+            size > CLOSE_COUNT_BYTES and model not in self._counts,
+            translated,
+        )
+
+    async def count_closely(self, steering: Steering) -> None:
+        shape = self._shape(steering)
+        count = await self._counter.count(self._order, shape.route, shape.body)
+        self._counts[shape.route.model] = count
+
+    def draft(self, steering: Steering, cap: int | None) -> Draft:
+        shape, order = self._shape(steering), self._order
+        body, ask, gaps = shape.body, shape.ask, shape.gaps
+        if cap is not None and cap != ask.cap:
+            body = order.dialect.with_cap(body, cap, shape.route.upstream.vendor)
+            before, ask = ask, order.dialect.inspect(body)
+            gaps += (
+                *changed_fields("budget_degraded", before.budget.sent, ask.budget.sent, "ceiling"),
+            )
+            if before.cap is not None:
+                gaps += (*changed_fields("limit_clamped", before.limits, ask.limits, "ceiling"),)
+        self._drafted = shape, body
+        budget = (
+            ask.budget if ask is order.ask else replace(ask.budget, asked=order.ask.budget.asked)
+        )
+        return Draft(budget, order.ask.limits, ask.limits, gaps, shape.steps)
+
+    def outgoing(self) -> Outgoing:
+        """The request as it was last drafted."""
+        assert self._drafted is not None
+        (shape, drafted), order = self._drafted, self._order
+        body, stream = drafted, shape.ask.stream
+        if stream:
+            body = order.dialect.with_stream_usage(body, shape.route.upstream.vendor)
+        data = order.raw if body is order.body else json.encode(body)
+        return Outgoing(shape.route, body, data, stream, body is not drafted)
+
+    def _shape(self, steering: Steering) -> Shape:
+        shape = self._shapes.get(steering)
+        if shape is None:
+            shape = self._shapes[steering] = self._shaped(steering)
+        return shape
+
+    def _shaped(self, steering: Steering) -> Shape:
+        order, route = self._order, self._router.route(self.api, self._target)
+        body, ask, dialect = order.body, order.ask, order.dialect
+        if self.api not in STEERABLE:
+            steering = UNSTEERED
+        elif order.raised:
+            steering = replace(steering, raised=steering.raised + order.raised)
+        gaps: tuple[Gap, ...] = ()
+        steps = [f"effort={steering.effort}"] if steering.effort else []
+        moved = self._target != ask.model
+        if (cheaper := self._step_route(steering)) is not None:
+            steps.append(f"model={cheaper.model}")
+            if cheaper.model != route.model:
+                gaps = (Gap("budget_degraded", "model", route.model, cheaper.model, "degradation"),)
+                route, moved = cheaper, True
+        if route.model != ask.model:
+            body = {**body, "model": route.model}
+        if steering is UNSTEERED and not moved:
+            return Shape(route, body, ask)
+        most = route.card.max_output_tokens
+        if moved and most and ask.cap is not None and ask.cap > most:
+            body = dialect.with_cap(body, most, route.upstream.vendor)
+            before, ask = ask, dialect.inspect(body)
+            cause = "degradation" if gaps else "retry"
+            gaps += (*changed_fields("limit_clamped", before.limits, ask.limits, cause),)
+        if self.api not in STEERABLE:
+            return Shape(route, body, ask, gaps)
+        body, ask, found = steer(dialect, body, ask, steering, route.card, moved)
+        return Shape(route, body, ask, gaps + found, (*steps, *["wrap_up"] * steering.wrap_up))
+
+    def _step_route(self, steering: Steering) -> Route | None:
+        """The route of a degrade step's model. The step is passed over in an API it lacks."""
+        try:
+            return self._router.route(self.api, steering.model) if steering.model else None
+        except BadRequest:
+            return None

@@ -1,0 +1,66 @@
+"""What goes into the pipeline, and what comes out."""
+
+from typing import Protocol
+
+from msgspec import Struct
+from multidict import CIMultiDict
+
+from ledger.planning import Rows
+from ledger.positions import Claim
+from ledger.records import Call, Gap
+from ledger.usage import Reading
+from ledger.waiting import Presence
+from proxy.dialects.base import Ask, Dialect, Json
+
+
+class Order(Struct, frozen=True, gc=False):
+    """One request for a model. It makes one call, or several if it is retried."""
+
+    request_id: str
+    claim: Claim
+    presence: Presence
+    dialect: Dialect
+    #: The endpoint below the vendor's base URL, such as "/chat/completions", and the raw query.
+    path: str
+    query: str
+    #: The caller's headers that may go to a vendor, its own vendor key included.
+    headers: CIMultiDict[str]
+    body: Json
+    #: `body` as bytes. They go out as they are unless policy changes the request.
+    raw: bytes
+    ask: Ask
+    #: How long the caller will wait for a hold, if it has said.
+    patience_seconds: float | None = None
+    #: The reasoning method that makes the request.
+    method: str | None = None
+    #: Effort levels to go up by, beyond any that failed verdicts have earned the task.
+    raised: int = 0
+    #: Gaps that are known before the request is planned.
+    gaps: tuple[Gap, ...] = ()
+
+
+class Sink(Protocol):
+    """Takes a streamed reply as it comes. If its reader has gone, it tells the `Presence`."""
+
+    async def start(self, call: Call, rows: Rows, headers: CIMultiDict[str]) -> None:
+        """The vendor has begun a stream for this held call, with these headers."""
+
+    async def write(self, data: bytes) -> None: ...
+
+
+class Reply(Struct, gc=False):
+    """The end of an order. Its call is in the books by now."""
+
+    #: The last attempt, and the balances under its ceilings.
+    call: Call
+    rows: Rows
+    status: int
+    headers: CIMultiDict[str]
+    #: The whole body; or, if `streamed`, the closing event that the sink has yet to get.
+    body: bytes
+    streamed: bool = False
+    reading: Reading | None = None
+    #: Whether it failed in a way that another attempt might not.
+    transient: bool = False
+    #: Seconds spent waiting for the vendor.
+    vendor_seconds: float = 0

@@ -1,0 +1,222 @@
+"""request -> plan -> hold -> vendor -> receipt -> settle, for every API and method."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable
+from time import perf_counter
+from typing import Final
+
+from aiohttp import ClientSession
+from multidict import CIMultiDict
+
+from ledger.admission import Attempt, CallerLeft, Decision
+from ledger.amounts import SECOND
+from ledger.ledger import Ledger
+from ledger.outcomes import Ending, conclude
+from ledger.planning import Rows
+from ledger.records import Call, Gap, Outcome
+from ledger.usage import Reading
+from proxy import translation
+from proxy.calls.counting import Counter
+from proxy.calls.exchange import Exchange, Relay
+from proxy.calls.flight import Flight
+from proxy.calls.offer import Outgoing, RequestOffer
+from proxy.calls.order import Order, Reply, Sink
+from proxy.calls.upstreams import Router
+from proxy.settings import LimitSettings
+
+log = logging.getLogger("threebooks")
+
+_TRANSIENT: Final = frozenset({408, 429, 500, 502, 503, 504, 520, 522, 524, 529})
+_BACKOFF_FIRST_SECONDS: Final = 0.25
+_BACKOFF_MAX_SECONDS: Final = 20.0
+
+#: Told of each order that ends, and of the seconds that we added to it. It must not block.
+Watcher = Callable[[Order, Reply, float], None]
+
+
+class Pipeline:
+    def __init__(
+        self, ledger: Ledger, client: ClientSession, router: Router, limits: LimitSettings
+    ) -> None:
+        self.ledger = ledger
+        self.client = client
+        #: Both are replaced when the config reloads.
+        self.router = router
+        self.limits = limits
+        self.watchers: list[Watcher] = []
+        self._counter = Counter(client)
+
+    async def run(self, order: Order, sink: Sink | None = None) -> Reply:
+        """Make the call, and any retries and fallbacks, each with its own hold and entry.
+
+        A refusal or a vendor's failure is a reply. It raises only where nothing was sent:
+        `BadRequest`, `StoreError`, `KeysChanged`, `CallerLeft` or `Closing`.
+        """
+        began, router = perf_counter(), self.router
+        attempt = Attempt(
+            order.request_id,
+            order.presence,
+            order.patience_seconds,
+            1,
+            None,
+            order.method,
+            order.gaps,
+        )
+        target, *others = router.attempts(order.dialect.api, order.ask.model)
+        reply = await self._call(order, router, target, attempt, sink)
+        if self.watchers:
+            ours = (
+                perf_counter() - began - reply.vendor_seconds - reply.call.opening.waited / SECOND
+            )
+            for watcher in self.watchers:
+                watcher(order, reply, max(ours, 0))
+        for following in others:
+            if not reply.transient or order.presence.gone:
+                break
+            if following == target:
+                await asyncio.sleep(_backoff(reply, attempt.number))
+            attempt, target = _repeat(attempt, reply.call), following
+            reply = await self._call(order, router, target, attempt, sink)
+        return reply
+
+    async def _call(
+        self, order: Order, router: Router, target: str, attempt: Attempt, sink: Sink | None
+    ) -> Reply:
+        offer = RequestOffer(order, target, router, self._counter, self.limits.allowances)
+        held = await self.ledger.admission.admit(order.claim, offer, attempt)
+        if held.call.outcomes:
+            return self.refused(order, held)
+        try:
+            if order.presence.gone:
+                raise CallerLeft
+            outgoing = offer.outgoing()
+            exchange = await self._exchange(order, outgoing, held.call)
+        except BaseException:
+            unsent = Outcome("released", self.ledger.store.now(), stop="aborted")
+            await asyncio.shield(self.ledger.books.close(held.call, unsent, held.tasks))
+            raise
+        return await self._fly(order, outgoing, held, exchange, sink)
+
+    async def _exchange(self, order: Order, outgoing: Outgoing, call: Call) -> Exchange:
+        if outgoing.route.translated:
+            return await translation.translated(
+                order, outgoing, call, self.limits.max_response_bytes
+            )
+        return Relay(self.client, order, outgoing, self.limits.max_response_bytes)
+
+    async def _fly(
+        self,
+        order: Order,
+        outgoing: Outgoing,
+        held: Decision,
+        exchange: Exchange,
+        sink: Sink | None,
+    ) -> Reply:
+        upstream, flight = outgoing.route.upstream, Flight(exchange)
+        began = perf_counter()
+        try:
+            await flight.fly(held, order.presence, sink, outgoing.stream and upstream.cancels)
+        except BaseException:
+            # Cancelled, or a fault of ours. The vendor may bill either way, so book it first.
+            ending, _ = exchange.finish()
+            ending.broken = "aborted"
+            await asyncio.shield(self._settle(held, ending, outgoing))
+            raise
+        seconds = perf_counter() - began
+        ending, tail = exchange.finish()
+        ending.broken = flight.broken
+        if flight.broken == "aborted":
+            ending.tokens_per_second = self.limits.max_tokens_per_second
+        call, rows = await self._settle(held, ending, outgoing)
+        if flight.broken is None:
+            status, body = exchange.status, flight.body + tail
+            transient = status in _TRANSIENT
+            return Reply(
+                call,
+                rows,
+                status,
+                exchange.headers,
+                body,
+                flight.streamed,
+                ending.reading,
+                transient,
+                seconds,
+            )
+
+        timed_out = flight.broken == "timeout"
+        status, code = (504, "upstream_timeout") if timed_out else (502, "upstream_error")
+        message = (
+            f"The upstream ({upstream.vendor}) {flight.problem}. Call {call.id} is {call.state}."
+        )
+        if flight.broken != "aborted":
+            log.warning(message)
+        if flight.streamed:
+            body = order.dialect.error_event(code, message)
+        else:
+            body = order.dialect.error_body(status, code, message, None)
+        return Reply(
+            call,
+            rows,
+            status,
+            _json(),
+            body,
+            flight.streamed,
+            ending.reading,
+            not flight.streamed,
+            seconds,
+        )
+
+    async def _settle(
+        self, held: Decision, ending: Ending, outgoing: Outgoing
+    ) -> tuple[Call, Rows]:
+        if ending.status is not None and ending.reading is None:
+            ending.reading = Reading()
+        now = self.ledger.store.now()
+        outcome = conclude(held.call.opening, ending, outgoing.route.upstream.tariff, now)
+        # A background call stays held, with nobody to renew its lease, until its receipt appears.
+        lease = (
+            now + int(self.limits.background_seconds * SECOND) if outcome.state == "held" else None
+        )
+        return await self.ledger.books.close(held.call, outcome, held.tasks, lease)
+
+    def refused(self, order: Order, decision: Decision) -> Reply:
+        refusal, headers = decision.call.outcomes[0].refusal, _json()
+        assert refusal is not None
+        status = self.limits.refusal_status
+        headers["x-should-retry"] = "false"
+        if refusal.retry_after_seconds is not None:
+            status, headers["x-should-retry"] = 429, "true"
+            headers["Retry-After"] = str(refusal.retry_after_seconds)
+        if stopped := [task.status for task in decision.tasks if task.status != "running"]:
+            headers["X-Ledger-Task-Status"] = stopped[0]
+        param = "model" if refusal.code == "model_unpriced" else None
+        body = order.dialect.error_body(status, refusal.code, refusal.message, param)
+        return Reply(decision.call, decision.rows, status, headers, body)
+
+
+def _json() -> CIMultiDict[str]:
+    return CIMultiDict({"Content-Type": "application/json"})
+
+
+def _repeat(attempt: Attempt, failed: Call) -> Attempt:
+    number = attempt.number + 1
+    return Attempt(
+        attempt.request_id,
+        attempt.presence,
+        attempt.patience_seconds,
+        number,
+        attempt.first_id or failed.id,
+        attempt.method,
+        (Gap("attempt_repeated", "attempt", 1, number, "retry"),),
+    )
+
+
+def _backoff(reply: Reply, attempts: int) -> float:
+    """What the vendor asked for, within reason; else a doubling pause with jitter."""
+    asked = reply.headers.get("Retry-After", "")
+    if asked.isascii() and asked.isdigit() and len(asked) < 6:
+        return min(int(asked), _BACKOFF_MAX_SECONDS)
+    seconds: float = _BACKOFF_FIRST_SECONDS * 2 ** (attempts - 1) * random.uniform(0.75, 1)
+    return min(seconds, _BACKOFF_MAX_SECONDS)

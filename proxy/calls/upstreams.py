@@ -1,0 +1,233 @@
+"""Which upstream serves a model, and how to address it. A caller has no say in the address."""
+
+import os
+import re
+from collections.abc import Mapping
+from fnmatch import translate
+from functools import lru_cache
+from typing import Final, NamedTuple
+from urllib.parse import quote
+
+from multidict import CIMultiDict
+from pydantic import SecretStr
+from yarl import URL
+
+from ledger.errors import BadRequest, NotFound
+from ledger.outcomes import Tariff
+from ledger.pricing.book import PriceBook
+from ledger.pricing.card import ModelCard
+from proxy.settings import Settings, UpstreamSettings
+from proxy.settings.errors import Location
+
+#: Each vendor's base URL as its own SDK takes it, and the variable that usually holds its key.
+_VENDORS: Final[dict[str, tuple[str | None, str]]] = {
+    "openai": ("https://api.openai.com/v1", "OPENAI_API_KEY"),
+    "anthropic": ("https://api.anthropic.com", "ANTHROPIC_API_KEY"),
+    "gemini": (None, "GEMINI_API_KEY"),
+    "groq": ("https://api.groq.com/openai/v1", "GROQ_API_KEY"),
+    "mistral": ("https://api.mistral.ai/v1", "MISTRAL_API_KEY"),
+    "deepseek": ("https://api.deepseek.com", "DEEPSEEK_API_KEY"),
+    "cerebras": ("https://api.cerebras.ai/v1", "CEREBRAS_API_KEY"),
+    "openrouter": ("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
+    "xai": ("https://api.x.ai/v1", "XAI_API_KEY"),
+    "zai": ("https://api.z.ai/api/paas/v4", "ZAI_API_KEY"),
+    "together_ai": ("https://api.together.xyz/v1", "TOGETHERAI_API_KEY"),
+    "fireworks_ai": ("https://api.fireworks.ai/inference/v1", "FIREWORKS_API_KEY"),
+}
+#: Names that are a vendor's own, for models newer than the price table.
+_FAMILIES: Final = (
+    (re.compile(r"(gpt-|chatgpt-|o\d|text-embedding-|ft:)"), "openai"),
+    (re.compile("claude-"), "anthropic"),
+    (re.compile("gemini-"), "gemini"),
+)
+#: Vendors whose own API is not OpenAI's, so that a chat request to them is translated.
+_TRANSLATED: Final = frozenset({"anthropic", "gemini", "vertex_ai", "bedrock"})
+#: Vendors that sign in with the machine's own credentials when given no key.
+_AMBIENT: Final = frozenset({"vertex_ai", "bedrock"})
+_STOPS_BILLING: Final = frozenset({"openai", "azure", "anthropic"})
+_OPENAI_APIS: Final = frozenset({"chat", "responses", "embeddings", "completions", "other"})
+#: The endpoints that Azure's dated API serves under a deployment.
+_DEPLOYED: Final = ("/chat/", "/completions", "/embeddings", "/audio/", "/images/")
+CREDENTIAL_HEADERS: Final = ("Authorization", "x-api-key", "api-key", "x-goog-api-key")
+_ROUTES_REMEMBERED: Final = 4_096
+
+
+class Upstream:
+    def __init__(self, settings: UpstreamSettings, prices: PriceBook) -> None:
+        self.settings = settings
+        self.vendor = vendor = settings.vendor
+        self.base_url = settings.base_url or _VENDORS.get(vendor, (None,))[0]
+        self.tariff = Tariff(prices, settings.discount, settings.region)
+        self.cancels = (settings.on_disconnect or vendor) in ("cancel", *_STOPS_BILLING)
+        compatible = vendor not in _TRANSLATED or "/openai" in (self.base_url or "")
+        #: The APIs that it is sent as they are.
+        self.apis = _OPENAI_APIS if compatible else frozenset[str]()
+        if vendor == "anthropic":
+            self.apis = frozenset({"messages", "other"})
+        if settings.apis is not None:
+            self.apis = frozenset({*settings.apis, "other"})
+        self._matches = re.compile("|".join(map(translate, settings.models)) or "(?!)").match
+        self._own_headers = {k: v.get_secret_value() for k, v in settings.headers.items()}
+        self.url = lru_cache(maxsize=256)(self._url)
+
+    @property
+    def lends_key(self) -> bool:
+        """Whether a caller with no vendor key of its own could spend through it."""
+        settings = self.settings
+        return (
+            bool(settings.api_key or settings.headers or settings.params) or self.vendor in _AMBIENT
+        )
+
+    def matches(self, model: str) -> bool:
+        return self._matches(model) is not None
+
+    def headers(self, callers: CIMultiDict[str], api: str) -> CIMultiDict[str]:
+        """The caller's headers, with our credentials in place of its own if we have any."""
+        headers = callers.copy()
+        if self.settings.api_key is not None:
+            for name in CREDENTIAL_HEADERS:
+                headers.popall(name, None)
+            key = self.settings.api_key.get_secret_value()
+            if self.vendor == "azure":
+                headers["api-key"] = key
+            elif self.vendor != "anthropic":
+                headers["Authorization"] = f"Bearer {key}"
+            if self.vendor == "anthropic" or api == "messages":
+                headers["x-api-key"] = key
+        if self.vendor == "anthropic":
+            headers.setdefault("anthropic-version", "2023-06-01")
+        if self._own_headers:
+            headers.update(self._own_headers)
+        return headers
+
+    def _url(self, path: str, query: str, model: str) -> URL:
+        """The address of an endpoint. `path` and `query` are percent-encoded already."""
+        assert self.base_url is not None
+        base = str(URL(self.base_url)).rstrip("/")
+        if self.vendor == "anthropic" and not base.endswith("/v1"):
+            base += "/v1"
+        elif self.vendor == "azure":
+            version = self.settings.api_version
+            if version and "api-version=" not in query:
+                query = f"{query}&api-version={quote(version)}".lstrip("&")
+            root = base.removesuffix("/openai")
+            if URL(root).path != "/":
+                pass  # The operator has named the form.
+            elif not re.search(r"api-version=\d", query):
+                base = f"{root}/openai/v1"
+            elif model and path.startswith(_DEPLOYED):
+                base = f"{root}/openai/deployments/{quote(model, safe='')}"
+            else:
+                base = f"{root}/openai"
+        return URL(f"{base}{path}?{query}" if query else base + path, encoded=True)
+
+
+class Route(NamedTuple):
+    upstream: Upstream
+    #: The name to send.
+    model: str
+    card: ModelCard
+    translated: bool
+
+
+class Router:
+    def __init__(
+        self, settings: Settings, prices: PriceBook, environ: Mapping[str, str] = os.environ
+    ) -> None:
+        self._models = settings.models
+        self._prices = prices
+        self._by_name = not settings.upstreams
+        self.upstreams = [Upstream(each, prices) for each in settings.upstreams or _found(environ)]
+        for index, upstream in enumerate(self.upstreams):
+            if upstream.base_url is None and (upstream.apis or upstream.vendor not in _TRANSLATED):
+                message = f"is needed, since {upstream.vendor} has no usual address."
+                raise settings.error(("upstreams", index, "base_url"), message)
+        self.route = lru_cache(maxsize=_ROUTES_REMEMBERED)(self._route)
+
+    @property
+    def lends_key(self) -> bool:
+        return any(upstream.lends_key for upstream in self.upstreams)
+
+    def check_models(self, settings: Settings) -> None:
+        """Fail now on a model in the config that nothing serves, rather than on the way down."""
+        named: list[tuple[Location, str | None]] = []
+        for name, each in settings.models.items():
+            named.append((("models", name), name))
+            named += ((("models", name, "fallbacks"), model) for model in each.fallbacks)
+        for name, task_type in settings.task_types.items():
+            named += ((("task_types", name, "degrade"), step.model) for step in task_type.degrade)
+        for location, model in named:
+            try:
+                if model is not None:
+                    self.route("chat", model)
+            except BadRequest as error:
+                if isinstance(error, NotFound):
+                    raise settings.error(location, f"cannot be used. {error}") from None
+
+    def attempts(self, api: str, model: str) -> list[str]:
+        """The models to try in turn: each as often as its retries allow, then the fallbacks."""
+        named = self._models.get(model)
+        names = [model] * (1 + self._retries(api, model))
+        for fallback in named.fallbacks if named else ():
+            try:
+                names += [fallback] * (1 + self._retries(api, fallback))
+            except BadRequest:
+                continue  # No upstream serves it in this API.
+        return names
+
+    def _retries(self, api: str, model: str) -> int:
+        usual, named = self.route(api, model).upstream.settings.retries, self._models.get(model)
+        return usual if named is None or named.retries is None else named.retries
+
+    def _route(self, api: str, name: str) -> Route:
+        alias = self._models.get(name)
+        model = (alias and alias.model) or name
+        if self._by_name:
+            vendor, model = self._vendor_of(model)
+            matching = [each for each in self.upstreams if each.vendor == vendor]
+        else:
+            matching = [each for each in self.upstreams if each.matches(model)]
+        if not matching:
+            raise self._no_upstream(model)
+        for upstream in matching:
+            translated = (
+                api == "chat" and api not in upstream.apis and upstream.vendor in _TRANSLATED
+            )
+            if translated or api in upstream.apis:
+                return Route(upstream, model, self._prices.card(upstream.vendor, model), translated)
+        for upstream in matching:
+            # Many OpenAI-compatible servers speak Messages too, but none is asked before Anthropic.
+            own = upstream.settings
+            if api == "messages" and own.apis is None and own.base_url and "chat" in upstream.apis:
+                return Route(upstream, model, self._prices.card(upstream.vendor, model), False)
+        message = (
+            f"Model '{model}' is served by {matching[0].vendor}, which does not speak the {api} "
+            "API. Use /v1/chat/completions, or list the API under that upstream's `apis`."
+        )
+        raise BadRequest(message, "model", "api_not_supported")
+
+    def _vendor_of(self, model: str) -> tuple[str | None, str]:
+        prefix, _, rest = model.partition("/")
+        if rest and prefix in _VENDORS:
+            return prefix, rest
+        family = next((vendor for names, vendor in _FAMILIES if names.match(model)), None)
+        return (family, model) if family else self._prices.vendor_of(model) or (None, model)
+
+    def _no_upstream(self, model: str) -> NotFound:
+        if self._by_name:
+            fix = "Write it as vendor/model, or add an upstream for it to the config."
+        else:
+            patterns = (pattern for each in self.upstreams for pattern in each.settings.models)
+            fix = f"The upstreams serve: {', '.join(patterns)}."
+        return NotFound(f"No upstream serves model '{model}'. {fix}", "model", "model_not_found")
+
+
+def _found(environ: Mapping[str, str]) -> list[UpstreamSettings]:
+    """An upstream for each known vendor, with its key if the environment has one."""
+    return [
+        UpstreamSettings.model_construct(
+            vendor=vendor,
+            api_key=SecretStr(key) if (key := environ.get(variable, "").strip()) else None,
+        )
+        for vendor, (_, variable) in _VENDORS.items()
+    ]

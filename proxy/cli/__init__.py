@@ -1,0 +1,65 @@
+"""The `threebooks` command. Each module adds its commands, and imports its work only to run it."""
+
+import sys
+from importlib import import_module
+from typing import Annotated, Final
+
+import typer
+
+from ledger.errors import BadRequest
+from ledger.stores.base import StoreError
+from proxy import __version__
+
+#: The modules of this package that have commands, in the order that --help lists them.
+_MODULES: Final = [
+    "serve",
+    "demo",
+    "run",
+    "ui",
+    "tasks",
+    "reports",
+    "operate",
+    "keys",
+    "config",
+    "alerts",
+    "whatif",
+    "reconcile",
+    "history",
+    "sweep",
+]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"threebooks {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """A budget and usage ledger in front of model APIs: no task passes its ceiling."""
+
+
+def build() -> typer.Typer:
+    # Pretty tracebacks show local variables, and those can be secrets.
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_options)
+    for name in _MODULES:
+        app.add_typer(import_module(f"proxy.cli.{name}").app)
+    return app
+
+
+def main() -> None:
+    try:
+        build()(prog_name="threebooks")
+    except Exception as error:
+        # Imported here, since --help and --version have no use for the settings.
+        from proxy.settings import ConfigError
+
+        if not isinstance(error, BadRequest | ConfigError | StoreError):
+            raise
+        print(f"threebooks: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,27 @@
+"""`threebooks serve`."""
+
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from proxy.cli.common import Config, DataDir
+
+app = typer.Typer()
+
+
+@app.command()
+def serve(
+    config: Config = None,
+    data_dir: DataDir = None,
+    host: Annotated[
+        str | None, typer.Option(help="The address to bind.", show_default="127.0.0.1")
+    ] = None,
+    port: Annotated[int | None, typer.Option(help="The port to bind.", show_default="4100")] = None,
+    workers: Annotated[int | None, typer.Option(help="Processes to run.", show_default="1")] = None,
+) -> None:
+    """Run the daemon."""
+    from proxy import server
+    from proxy.settings import load_settings
+
+    server.serve(partial(load_settings, config, data_dir, host=host, port=port, workers=workers))

@@ -1,0 +1,88 @@
+"""The aiohttp application: which route goes where."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from aiohttp import web
+
+from ledger.errors import NotFound
+from ledger.stores.base import StoreError
+from proxy import __version__, alerts, metrics, retention, ui
+from proxy.daemon import Daemon
+from proxy.dialects import CHAT
+from proxy.http import bill_routes, ledger_routes, model_routes, report_routes  # noqa: F401
+from proxy.http.errors import error_response, json_response
+
+
+def build_app(daemon: Daemon) -> web.Application:
+    app = web.Application()
+    add = app.router.add_route
+    add("GET", "/healthz", _healthz)
+    add("GET", "/readyz", partial(_readyz, daemon))
+    for part in (metrics, alerts, retention, ui):
+        part.install(daemon, app)
+    for method, path, handler in ledger_routes.ROUTES:
+        add(method, path, _as_admin(daemon, handler))
+    add("*", "/ledger/{rest:.*}", _as_admin(daemon, _no_such_route))
+    add("OPTIONS", "/{rest:.*}", partial(_preflight, daemon))
+    add("*", "/{rest:.*}", partial(model_routes.handle, daemon))
+    app.on_response_prepare.append(partial(_share_with_origin, daemon))
+    return app
+
+
+def _as_admin(
+    daemon: Daemon, handler: ledger_routes.Handler
+) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
+    async def guarded(request: web.Request) -> web.StreamResponse:
+        try:
+            daemon.guard.check_admin(request.headers)
+            response = await handler(daemon, request)
+        except Exception as error:
+            return error_response(error, CHAT)
+        response.headers["Cache-Control"] = "no-store"
+        return response
+
+    return guarded
+
+
+async def _no_such_route(daemon: Daemon, request: web.Request) -> web.StreamResponse:
+    raise NotFound(f"There is no route {request.method} {request.rel_url.raw_path}.")
+
+
+async def _healthz(request: web.Request) -> web.Response:
+    return json_response({"status": "ok", "version": __version__})
+
+
+async def _readyz(daemon: Daemon, request: web.Request) -> web.Response:
+    """Ready means that a call would be served now."""
+    ledger = daemon.ledger
+    if ledger.room.closing:
+        return json_response({"status": "stopping"}, 503)
+    try:
+        await ledger.keys.refresh()
+    except StoreError as error:
+        ledger.books.failed(error)
+        serving = ledger.policy.on_store_error == "allow" and ledger.keys.revision is not None
+        return json_response({"status": "store_unavailable"}, 200 if serving else 503)
+    return json_response({"status": "ready"})
+
+
+async def _preflight(daemon: Daemon, request: web.Request) -> web.Response:
+    if not daemon.guard.allows_origin(request.headers.get("Origin", "")):
+        return web.Response(status=403)
+    asked = request.headers.get("Access-Control-Request-Headers", "")
+    headers = {
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
+        "Access-Control-Allow-Headers": asked if asked.isascii() else "",
+    }
+    return web.Response(status=204, headers=headers)
+
+
+async def _share_with_origin(
+    daemon: Daemon, request: web.Request, response: web.StreamResponse
+) -> None:
+    origin = request.headers.get("Origin")
+    if origin is not None and origin.isascii() and daemon.guard.allows_origin(origin):
+        response.headers["Access-Control-Allow-Origin"] = origin
+        response.headers["Access-Control-Expose-Headers"] = "*"
+        response.headers.add("Vary", "Origin")

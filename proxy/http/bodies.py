@@ -1,0 +1,76 @@
+"""Read a request's JSON, or say clearly what is wrong with it."""
+
+import asyncio
+from decimal import Decimal
+from typing import Any, Final, TypeVar
+
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+from msgspec import DecodeError, ValidationError, json
+
+from ledger.admission import CallerLeft
+from ledger.errors import BadRequest
+from proxy.dialects.base import Json
+
+Shape = TypeVar("Shape")
+
+#: The largest body of a ledger route.
+SMALL_BODY_MAX: Final = 2**20
+_UPLOAD_SECONDS: Final = 300
+_decode: Final = json.Decoder().decode
+
+
+async def read_body(request: web.Request, max_bytes: int) -> bytes:
+    content = request.content
+    if (request.content_length or 0) > max_bytes:
+        raise _too_large(max_bytes)
+    try:
+        body = content.read_nowait()
+        if not content.at_eof():
+            pieces, size = [body], len(body)
+            async with asyncio.timeout(_UPLOAD_SECONDS):
+                while size <= max_bytes and (piece := await content.readany()):
+                    pieces.append(piece)
+                    size += len(piece)
+            body = b"".join(pieces)
+    except TimeoutError:
+        message = f"The request body did not arrive within {_UPLOAD_SECONDS} s."
+        raise BadRequest(message, "body", "request_timeout", 408) from None
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise BadRequest("The request body does not match its encoding.", "body") from None
+    except ConnectionError:
+        raise CallerLeft from None
+    if len(body) > max_bytes:
+        raise _too_large(max_bytes)
+    return body
+
+
+def json_object(raw: bytes) -> Json:
+    try:
+        body: Any = _decode(raw)
+    except (DecodeError, UnicodeError) as error:
+        message = f"The request body is not valid JSON: {error}." if raw else "The body is empty."
+        raise BadRequest(message, "body", "invalid_json") from None
+    except RecursionError:
+        raise BadRequest("The request body is nested too deeply.", "body", "invalid_json") from None
+    if not isinstance(body, dict):
+        raise BadRequest("The request body must be a JSON object.", "body", "invalid_json")
+    return body
+
+
+async def read_as(request: web.Request, shape: type[Shape]) -> Shape:
+    """A small body of a known shape. No body at all is an empty object."""
+    raw = await read_body(request, SMALL_BODY_MAX) or b"{}"
+    json_object(raw)
+    try:
+        # Money is never a float.
+        return json.Decoder(shape, float_hook=Decimal).decode(raw)
+    except ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$.")
+        field = path.rstrip("`") or "body"
+        raise BadRequest(f"{field}: {problem}.", field) from None
+
+
+def _too_large(max_bytes: int) -> BadRequest:
+    message = f"The request body is larger than the limit of {max_bytes:,} bytes."
+    return BadRequest(message, "body", "request_too_large", 413)

@@ -1,0 +1,113 @@
+"""The routes that callers use, under any of the prefixes that their clients add."""
+
+from collections.abc import Awaitable, Callable
+from typing import Final
+
+from aiohttp import web
+from msgspec import json
+
+from ledger.errors import BadRequest, NotFound
+from ledger.ids import new_id
+from ledger.keyring import KeysChanged
+from ledger.layout import checked_name
+from proxy import methods
+from proxy.calls.order import Order
+from proxy.daemon import Daemon
+from proxy.dialects import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES
+from proxy.dialects.base import Dialect
+from proxy.http import identify, task_routes
+from proxy.http.bodies import json_object, read_body
+from proxy.http.connection import presence_of
+from proxy.http.errors import error_response
+from proxy.http.guard import Caller
+from proxy.http.identify import Target
+from proxy.http.replies import Responder
+
+#: The endpoints whose cost a dialect can bound, and the API of each.
+METERED: Final = {
+    "/chat/completions": CHAT,
+    "/responses": RESPONSES,
+    "/messages": MESSAGES,
+    "/embeddings": EMBEDDINGS,
+    "/completions": COMPLETIONS,
+}
+
+Handler = Callable[[Daemon, web.Request, Target], Awaitable[web.StreamResponse]]
+_OWN: Final[dict[tuple[str, str], Handler]] = {
+    ("GET", "/task"): task_routes.read_task,
+    ("POST", "/task/verdicts"): task_routes.post_verdict,
+}
+
+
+async def handle(daemon: Daemon, request: web.Request) -> web.StreamResponse:
+    target = identify.target_of(request.rel_url.raw_path)
+    api = METERED.get(target.endpoint)
+    dialect = api or (MESSAGES if "anthropic-version" in request.headers else CHAT)
+    try:
+        if api is not None and request.method == "POST":
+            return await _metered(daemon, request, target, dialect)
+        if own := _OWN.get((request.method, target.endpoint)):
+            return await own(daemon, request, target)
+        if api is not None:
+            raise BadRequest(f"{target.endpoint} takes POST.", None, "method_not_allowed", 405)
+        raise NotFound(f"There is no route {request.method} {request.rel_url.raw_path}.")
+    except Exception as error:
+        return error_response(error, dialect)
+
+
+async def _metered(
+    daemon: Daemon, request: web.Request, target: Target, dialect: Dialect
+) -> web.StreamResponse:
+    caller = await daemon.caller(request.headers)
+    raw = await read_body(request, daemon.settings.limits.max_body_bytes)
+    responder = Responder(request, presence_of(request))
+    while True:
+        order = _order(daemon, request, target, dialect, caller, raw)
+        try:
+            if dialect is CHAT and methods.may_apply(daemon, order):
+                return await methods.respond(daemon, order, responder)
+            return await responder.finish(await daemon.pipeline.run(order, responder))
+        except KeysChanged:
+            await daemon.ledger.keys.refresh()
+            caller = await daemon.caller(request.headers)
+        except Exception as error:
+            if responder.response is None:
+                raise
+            status = error_response(error, dialect).status
+            message = f"threebooks could not finish this stream (status {status})."
+            return await responder.end_stream(dialect.error_event("internal_error", message))
+
+
+def _order(
+    daemon: Daemon,
+    request: web.Request,
+    target: Target,
+    dialect: Dialect,
+    caller: Caller,
+    raw: bytes,
+) -> Order:
+    headers, keys = request.headers, daemon.ledger.keys
+    body = json_object(raw)
+    if target.deployment is not None and body.get("model") != target.deployment:
+        # Azure goes by the deployment, so that is what must be routed, allowed and priced.
+        body = {**body, "model": checked_name(target.deployment, "deployment")}
+        raw = json.encode(body)
+    ask = dialect.inspect(body)
+    identify.check_model(caller.key, ask.model)
+    request_id = new_id(daemon.ledger.store.now())
+    forwarded = identify.forwarded(headers, keys, daemon.guard.admin_token)
+    forwarded["Content-Type"] = "application/json"
+    return Order(
+        request_id,
+        identify.claim_of(headers, target, caller, daemon.settings, request_id),
+        presence_of(request),
+        dialect,
+        target.endpoint,
+        request.rel_url.raw_query_string,
+        forwarded,
+        body,
+        raw,
+        ask,
+        identify.patience_of(headers),
+        gaps=identify.retry_gaps(headers),
+    )
