@@ -1,0 +1,111 @@
+"""How commands print for people. Import it inside a command: rich is slow to load.
+
+Nothing printed through here is read as markup, and `safe` shows control characters as escapes,
+so a task's name can neither restyle nor drive the terminal.
+"""
+
+import os
+import sys
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any, Final
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+UNKNOWN: Final = "unknown"
+#: Output that goes to a pipe or a file has no width of its own, and should seldom be folded.
+PIPED_COLUMNS: Final = 160
+
+Cell = RenderableType | int | None
+
+
+def console(stderr: bool = False) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    if hasattr(stream, "reconfigure"):
+        stream.reconfigure(errors="replace")
+    sized = stream.isatty() or os.environ.get("COLUMNS", "").isdecimal()
+    width = None if sized else PIPED_COLUMNS
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def safe(value: object) -> str:
+    """Text with every character that does not print, such as ESC, spelled as an escape."""
+    words = str(value)
+    if words.isprintable():
+        return words
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in words)
+
+
+def text(value: object, style: str = "") -> Text:
+    return Text(safe(value), style)
+
+
+def table(*headers: str) -> Table:
+    """A table in the common style. A header that starts with ">" is of a column of figures.
+
+    Cells fold rather than lose their ends, since half an id or amount is worse than none.
+    """
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for header in headers:
+        figures = header.startswith(">")
+        made.add_column(
+            text(header.removeprefix(">")), justify="right" if figures else "left", overflow="fold"
+        )
+    return made
+
+
+def add_row(to: Table, *cells: Cell, style: str | None = None) -> None:
+    """Add a row. Strings are made safe, counts get separators, and None reads "unknown"."""
+    to.add_row(*map(_cell, cells), style=style)
+
+
+def _cell(cell: Cell) -> RenderableType:
+    if cell is None or isinstance(cell, int):
+        return text(count(cell))
+    return text(cell) if isinstance(cell, str) else cell
+
+
+def say(words: str | Text = "", style: str = "") -> None:
+    """Print a line that the terminal may wrap, so that a command in it can be copied whole."""
+    console().print(text(words, style) if isinstance(words, str) else words, soft_wrap=True)
+
+
+def count(value: int | None) -> str:
+    return UNKNOWN if value is None else f"{value:,}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def money(usd: str | Decimal | None, places: int | None = None) -> str:
+    """Dollars from a decimal string: exact, or to some places. Nothing is ever rounded to zero."""
+    if usd is None:
+        return UNKNOWN
+    amount = Decimal(usd)
+    sign, size = "-" if amount < 0 else "", abs(amount)
+    if places is None:
+        whole, _, fraction = f"{size:,f}".partition(".")
+        return f"{sign}${whole}.{fraction.rstrip('0'):0<2}"
+    if size and not round(size, places):
+        return f"{sign}<${Decimal(1).scaleb(-places):f}"
+    return f"{sign}${size:,.{places}f}"
+
+
+def quantity(dimension: str, value: Any) -> str:
+    """A figure of a ceiling with its unit: "$2.00", "30 calls"."""
+    if dimension == "usd":
+        return money(value)
+    return counted(value, dimension.replace("_", " ").removesuffix("s"))
+
+
+def limits(values: Mapping[str, Any]) -> str:
+    return ", ".join(quantity(dimension, value) for dimension, value in values.items()) or "none"
+
+
+def moment(at: str | None) -> str:
+    """An RFC 3339 time in UTC, to the second."""
+    return "" if at is None else at[:19].replace("T", " ")
