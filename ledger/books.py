@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Final
 
+from ledger.bills.stored import matching_gaps
 from ledger.queries import PAGE_DEFAULT, CallFilter, Page, list_calls
 from ledger.records import Call, Gap
 from ledger.stores.base import Store
@@ -44,17 +45,30 @@ async def gap_page(
     cursor: str | None = None,
     limit: int = PAGE_DEFAULT,
 ) -> Page[View]:
-    """One row for each gap whose kind, cause and field match. A call's gaps share a page."""
+    """One row for each gap whose kind, cause and field match. A call's gaps share a page.
+
+    Gaps between the ledger and a vendor's bill have no call, and stand at the start of their day.
+    """
 
     def gaps_of(call: Call) -> list[Gap]:
         return [g for g in call.gaps if all(getattr(g, k) == v for k, v in matching.items())]
 
     wanted = wanted._replace(with_gaps=True, where=lambda call: bool(gaps_of(call)))
     calls, following = await list_calls(store, wanted, cursor, limit)
+    groups = [(c.id, [{**origin_view(c), **gap_view(gap)} for gap in gaps_of(c)]) for c in calls]
+
+    def later(one: str, other: str) -> bool:
+        return one < other if wanted.newest_first else one > other
+
+    for row in await matching_gaps(store, wanted, matching):
+        past_cursor = cursor is None or later(row["id"], cursor)
+        if past_cursor and not (following and later(row["id"], following)):
+            groups.append((row["id"], [row]))
+    groups.sort(key=lambda group: group[0], reverse=wanted.newest_first)
     rows: list[View] = []
-    for call in calls:
-        found = gaps_of(call)
+    for position, found in groups:
         if rows and len(rows) + len(found) > limit:
-            return Page(rows, rows[-1]["call_id"])
-        rows += ({**origin_view(call), **gap_view(gap)} for gap in found)
+            return Page(rows, cursor)
+        rows += found
+        cursor = position
     return Page(rows, following)
