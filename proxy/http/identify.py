@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Final, NamedTuple
@@ -119,7 +120,7 @@ def forwarded(headers: CIMultiDictProxy[str], keys: Keyring, admin_token: str) -
                 continue
         if role != "ours":
             if not value.isascii():
-                checked_name(value[:200], name)
+                checked_name(value[:200], str(name))
             result.add(name, value)
     return result
 
@@ -127,10 +128,11 @@ def forwarded(headers: CIMultiDictProxy[str], keys: Keyring, admin_token: str) -
 @lru_cache(maxsize=1_024)
 def _role(name: str) -> str:
     lower = name.lower()
-    if lower.startswith(("x-task-", "x-parent-task")) and lower.title() not in _TASK_HEADERS:
-        # A mistyped ceiling header would otherwise leave the task with no ceiling at all.
-        message = f"Unknown header {name}. The task headers are {', '.join(_TASK_HEADERS)}."
-        raise BadRequest(message, name)
+    spelling = lower.title()
+    near = get_close_matches(spelling, _TASK_HEADERS, 1, 0.85)
+    if near and spelling not in _TASK_HEADERS and lower.startswith(("x-task", "x-parent-task")):
+        # A mistyped header would otherwise leave the task with no ceiling at all.
+        raise BadRequest(f"Unknown header {spelling}. Did you mean {near[0]}?", spelling)
     if _NOT_FORWARDED.fullmatch(name):
         return "ours"
     return "credential" if lower in _CREDENTIALS else "theirs"
