@@ -1,0 +1,123 @@
+"""Gauges read from the store, which are the same on every replica and after a restart."""
+
+import asyncio
+from typing import Final
+
+from ledger import accounts, layout
+from ledger.accounts import HELD, OFFSET, SPENT, UNCONFIRMED, Account
+from ledger.amounts import NANO, SECOND, Dimension
+from ledger.keyring import unusable
+from ledger.ledger import Ledger
+from ledger.periods import period_of
+from ledger.policy import Mode
+from ledger.standings import shared_rules
+from ledger.stores.base import Row, Span, StoreError
+from proxy.metrics.gauges import Gauges
+from proxy.metrics.recorder import EVER
+
+#: Balances in one scrape: the ledger's, then those nearest their ceilings, then top spenders.
+ACCOUNTS_MAX: Final = 500
+PAUSED_COUNTED_MAX: Final = 5_000
+STORE_SECONDS_MAX: Final = 2
+
+_LEDGER: Final = Account("ledger", "", "all")
+
+_Limits = dict[tuple[Dimension, Mode], int]
+
+
+async def store_gauges(ledger: Ledger) -> Gauges:
+    """All of them, or else only `store_up` at 0: what is unknown is absent, never zero."""
+    if ledger.books.outage is None:
+        try:
+            async with asyncio.timeout(STORE_SECONDS_MAX):
+                return await _read(ledger)
+        except (StoreError, TimeoutError):
+            pass
+    gauges = Gauges()
+    gauges.add("store_up", 0)
+    return gauges
+
+
+async def _read(ledger: Ledger) -> Gauges:
+    store, gauges = ledger.store, Gauges()
+    health = await store.health()
+    gauges.add("store_up", 1)
+    gauges.add("store_warnings", len(health.warnings))
+    if health.used_bytes:
+        gauges.add("store_used_bytes", health.used_bytes, store=store.kind)
+    if health.max_bytes is not None:
+        gauges.add("store_max_bytes", health.max_bytes, store=store.kind)
+    await _accounts(ledger, gauges)
+    paused = await store.scan_marks(Span(layout.PAUSED, limit=PAUSED_COUNTED_MAX))
+    gauges.add("paused_tasks", len(paused))
+    return gauges
+
+
+async def _accounts(ledger: Ledger, gauges: Gauges) -> None:
+    store, zone = ledger.store, ledger.policy.zone
+    rules, rows = await shared_rules(store, ledger.policy, ledger.keys)
+    now = store.now()
+    limits: dict[str, _Limits] = {}
+    for rule in rules:
+        own = limits.setdefault(rule.account, {})
+        for dimension, limit in rule.ceiling.limits.items():
+            key = (dimension, rule.ceiling.mode)
+            own[key] = min(limit, own.get(key, limit))
+    # A period may have ended since the rules were read, and an account must not appear twice.
+    ruled = {Account.parse(key)._replace(start=0) for key in limits}
+    free = [
+        each._replace(start=period_of(each.per, now, zone)[0] if each.per else 0).key
+        for each in _always_shown(ledger, now)
+        if each not in ruled
+    ]
+    rows = {**(await store.read(sums=free))[1], **rows}
+    limits |= {key: {} for key in free}
+
+    def urgency(key: str) -> tuple[bool, float, int]:
+        shares = (_share(rows[key], each, limit, now) for (each, _), limit in limits[key].items())
+        return Account.parse(key).kind == "ledger", max(shares, default=-1), rows[key][SPENT]
+
+    for account_key in sorted(limits, key=urgency, reverse=True)[:ACCOUNTS_MAX]:
+        account = Account.parse(account_key)
+        labels = {"kind": account.kind, "account": account.name, "per": account.per or EVER}
+        _balance(gauges, labels, rows[account_key], limits[account_key], now)
+        if account.per is not None:
+            start, end = period_of(account.per, account.start, zone)
+            gauges.add("account_period_start_timestamp_seconds", start / SECOND, **labels)
+            gauges.add("account_period_end_timestamp_seconds", end / SECOND, **labels)
+    gauges.add("accounts_omitted", max(0, len(limits) - ACCOUNTS_MAX))
+    gauges.add("unconfirmed_calls", accounts.amounts(rows[_LEDGER.key], UNCONFIRMED).calls)
+
+
+def _always_shown(ledger: Ledger, now: int) -> set[Account]:
+    """The balances that are worth a gauge with or without a ceiling."""
+    return {
+        _LEDGER,
+        _LEDGER._replace(per="day"),
+        _LEDGER._replace(per="month"),
+        *(Account("team", "", team, "month") for team in ledger.policy.teams),
+        *(Account("key", "", k.name, "month") for k in ledger.keys.all() if not unusable(k, now)),
+    }
+
+
+def _balance(gauges: Gauges, owner: dict[str, str], row: Row, limits: _Limits, now: int) -> None:
+    dimensions: set[Dimension] = {"usd", *(dimension for dimension, _ in limits)}
+    for dimension in sorted(dimensions):
+        unit, scale = dimension.rpartition("_")[2], NANO if dimension == "usd" else 1
+        labels = {**owner, "dimension": dimension} if unit == "tokens" else owner
+        if dimension == "seconds":
+            gauges.add("account_spent_seconds", accounts.used(row, dimension, now), **labels)
+        else:
+            for part, group in (("spent", SPENT), ("held", HELD), ("unconfirmed", UNCONFIRMED)):
+                amount = row[group + OFFSET[dimension]]
+                gauges.add(f"account_{part}_{unit}", amount / scale, **labels)
+        for (limited, mode), limit in limits.items():
+            if limited == dimension:
+                gauges.add(f"account_ceiling_{unit}", limit / scale, **labels, mode=mode)
+                share = _share(row, dimension, limit, now)
+                gauges.add("account_used_ratio", share, **owner, dimension=dimension, mode=mode)
+
+
+def _share(row: Row, dimension: Dimension, limit: int, now: int) -> float:
+    """A ceiling of zero is reached from the start."""
+    return accounts.used(row, dimension, now) / limit if limit else 1
