@@ -156,6 +156,8 @@ class Router:
             named += ((("models", name, "fallbacks"), model) for model in each.fallbacks)
         for name, task_type in settings.task_types.items():
             named += ((("task_types", name, "degrade"), step.model) for step in task_type.degrade)
+        for name, verifier in settings.verifiers.items():
+            named.append((("verifiers", name, "judge"), verifier.judge))
         for location, model in named:
             try:
                 if model is not None:

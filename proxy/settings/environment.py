@@ -23,6 +23,8 @@ SERVING_ONLY: Final = (
     "upstreams.*.headers",
     "upstreams.*.params",
     "keys.*.secret",
+    "verifiers.*.url",
+    "verifiers.*.headers",
     "alerts.webhooks.*.url",
     "alerts.webhooks.*.secret",
 )

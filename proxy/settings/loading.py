@@ -1,6 +1,7 @@
 """Puts the settings together from the file, the environment and the flags."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Final
 
@@ -8,11 +9,18 @@ from pydantic import ValidationError
 
 from proxy.settings.document import read_document
 from proxy.settings.environment import apply_variables, expand_references
-from proxy.settings.errors import ConfigError, Origins, Problem
+from proxy.settings.errors import ConfigError, Location, Origins, Problem
 from proxy.settings.model import Settings
 
-#: The settings that name a file or a folder.
-PATHS: Final = (("data_dir",), ("price_table",), ("retention", "archive_dir"))
+#: The settings that name a file or a folder. A star is any name, or any item of a list.
+PATHS: Final = (
+    ("data_dir",),
+    ("price_table",),
+    ("retention", "archive_dir"),
+    ("verifiers", "*", "files"),
+    ("verifiers", "*", "read_only"),
+    ("verifiers", "*", "read_only", "*"),
+)
 
 
 def load_settings(
@@ -45,14 +53,23 @@ def load_settings(
 
 def _anchor_paths(values: dict[str, Any], origins: Origins) -> None:
     """Start the file's paths from its folder, and all others from the working folder."""
-    for location in PATHS:
-        holder: Any = values
-        for section in location[:-1]:
-            holder = holder.get(section) if isinstance(holder, dict) else None
-        value = holder.get(location[-1]) if isinstance(holder, dict) else None
+    for holder, location in (found for path in PATHS for found in _holders(values, path, ())):
+        value = holder[location[-1]]
         if type(value) is not int and not isinstance(value, str | Path):
             continue
         text = str(value).strip()
         if text and not text.startswith("~"):
             base = origins.path.parent if origins.path and not origins.override_of(location) else ""
             holder[location[-1]] = str(Path(base, text).absolute())
+
+
+def _holders(holder: Any, path: tuple[str, ...], above: Location) -> Iterator[tuple[Any, Location]]:
+    """The location of each value that `path` names, with the mapping or list that holds it."""
+    if isinstance(holder, dict | list):
+        for key in list(holder) if isinstance(holder, dict) else range(len(holder)):
+            if path[0] not in ("*", key):
+                continue
+            if path[1:]:
+                yield from _holders(holder[key], path[1:], (*above, key))
+            else:
+                yield holder, (*above, key)

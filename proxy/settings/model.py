@@ -5,6 +5,7 @@ import re
 import sys
 from datetime import UTC, tzinfo
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, Self
 from zoneinfo import ZoneInfo, available_timezones
@@ -15,6 +16,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 from ledger.policy import DEFAULT, Policy, TaskType
 from proxy.settings.budgets import Ceilings, KeySettings, TeamSettings
 from proxy.settings.errors import ConfigError, Location, Origins, Problem, suggest
+from proxy.settings.methods import MethodSettings
 from proxy.settings.operations import (
     AlertSettings,
     LimitSettings,
@@ -37,6 +39,7 @@ from proxy.settings.values import (
     Word,
     known_keys,
 )
+from proxy.settings.verifiers import VerifierSettings
 
 if TYPE_CHECKING:
     from ledger.pricing.book import PriceBook
@@ -133,6 +136,8 @@ class Settings(BaseSettings):
     teams: dict[Name, TeamSettings] = Field(default_factory=dict)
     keys: dict[Name, KeySettings] = Field(default_factory=dict)
     task_types: dict[Name, TaskTypeSettings] = Field(default_factory=dict)
+    verifiers: dict[Name, VerifierSettings] = Field(default_factory=dict)
+    methods: MethodSettings = Field(default_factory=MethodSettings)
     limits: LimitSettings = Field(default_factory=LimitSettings)
     store: StoreSettings = Field(default_factory=StoreSettings)
     retention: RetentionSettings = Field(default_factory=RetentionSettings)
@@ -167,6 +172,11 @@ class Settings(BaseSettings):
     @property
     def zone(self) -> tzinfo:
         return UTC if self.timezone == "UTC" else ZoneInfo(self.timezone)
+
+    @cached_property
+    def has_default_method(self) -> bool:
+        methods = (task_type.method for task_type in self.task_types.values())
+        return any(method and method.agent_mode != "none" for method in methods)
 
     def error(self, location: Location, message: str) -> ConfigError:
         """An error about one setting, which names the file and line or variable that set it."""
@@ -211,6 +221,31 @@ class Settings(BaseSettings):
         for index, name in enumerate(names):
             if name is not None and name in names[:index]:
                 raise Problem("is also another upstream's. Rename one.", "upstreams", index, "name")
+        return self
+
+    @model_validator(mode="after")
+    def _check_methods(self) -> Self:
+        for name, task_type in self.task_types.items():
+            if (method := task_type.method) is None:
+                continue
+            method.check_n(self.methods.max_n, "task_types", name, "method")
+            if (named := method.best_of_config.verifier) and named not in self.verifiers:
+                message = f"is not under verifiers. {suggest(named, self.verifiers)}"
+                raise Problem(message, "task_types", name, "method", "best_of_config", "verifier")
+        return self
+
+    @model_validator(mode="after")
+    def _check_verifiers(self) -> Self:
+        task_types = dict.fromkeys((DEFAULT, *self.task_types))
+        sure = [n for n, each in self.verifiers.items() if each.most_strength == "deterministic"]
+        for name, verifier in self.verifiers.items():
+            if (other := verifier.compare_with) and other not in sure:
+                message = f"is not a deterministic verifier. {suggest(other, sure)}"
+                raise Problem(message, "verifiers", name, "compare_with")
+            for index, task_type in enumerate(verifier.task_types or ()):
+                if task_type not in task_types:
+                    message = f"is not under task_types. {suggest(task_type, task_types)}"
+                    raise Problem(message, "verifiers", name, "task_types", index)
         return self
 
     @model_validator(mode="after")

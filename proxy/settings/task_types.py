@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 from ledger.policy import EFFORTS, Checkpoint, PerCall, Step, TaskType
 from proxy.settings.budgets import Ceilings
 from proxy.settings.errors import Problem, suggest
+from proxy.settings.methods import TaskMethodSettings
 from proxy.settings.values import (
     ANY_CASE,
     Count,
@@ -92,6 +93,7 @@ class TaskTypeSettings(Section):
     checkpoints: Annotated[Listed[CheckpointSettings], _BY_SHARE] = Field(default_factory=list)
     on_exhausted: Annotated[Literal["refuse", "ask"], ANY_CASE] = "refuse"
     ask_wait_seconds: Duration = 0
+    method: TaskMethodSettings | None = None
 
     def task_type(self) -> TaskType:
         per_call = self.per_call
