@@ -63,6 +63,8 @@ class Attempt(Struct, frozen=True, gc=False):
     first_id: str | None = None
     method: str | None = None
     gaps: tuple[Gap, ...] = ()
+    #: Whether its request can do without it, so that it is `Declined` rather than refused.
+    optional: bool = False
 
 
 class Decision(NamedTuple):
@@ -76,6 +78,14 @@ class Decision(NamedTuple):
 
 class CallerLeft(Exception):
     """The caller left before its call was held. Nothing was booked."""
+
+
+class Declined(Exception):
+    """An optional call would have been refused. Nothing was booked, and no task was paused."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal.message)
+        self.refusal = refusal
 
 
 class Closing(Exception):
@@ -172,7 +182,7 @@ class Admission:
         refusal = blocking = None
         if stopped is not None:
             refusal = refusals.for_stopped(stopped)
-            if stopped.status == "paused":
+            if stopped.status == "paused" and not attempt.optional:
                 patience = min(patience, type_of(stopped, policy).ask_wait_seconds)
                 blocking = stopped.account.key
         elif isinstance(result, Shortfall):
@@ -302,6 +312,8 @@ class Admission:
         now: int,
         began: int,
     ) -> Call:
+        if refusal is not None and attempt.optional:
+            raise Declined(refusal)
         task, policy = position.task, self.policy
         task_type, rules = type_of(task, policy), position.terms.rules
         steered, demand, plan = choice

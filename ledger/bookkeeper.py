@@ -32,6 +32,8 @@ class Bookkeeper:
         self.store = store
         self.spool = spool
         self.listeners: list[Listener] = []
+        #: Told of gaps added to a call that has ended already; see `ledger.annotations`.
+        self.gap_listeners: list[Callable[[Call, tuple[Gap, ...]], None]] = []
         #: The calls in flight in this process, whose leases it renews.
         self.live: set[str] = set()
         #: Why the store last failed, until it answers again.

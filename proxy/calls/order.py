@@ -1,5 +1,6 @@
 """What goes into the pipeline, and what comes out."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from msgspec import Struct
@@ -37,6 +38,10 @@ class Order(Struct, frozen=True, gc=False):
     raised: int = 0
     #: Gaps that are known before the request is planned.
     gaps: tuple[Gap, ...] = ()
+    #: Whether to raise `Declined` in place of booking a refusal.
+    optional: bool = False
+    #: Told of each of its attempts that went to a vendor, once that is in the books.
+    booked: Callable[[Call, Rows], None] | None = None
 
 
 class Sink(Protocol):

@@ -10,7 +10,7 @@ from typing import Final
 from aiohttp import ClientSession
 from multidict import CIMultiDict
 
-from ledger.admission import Attempt, CallerLeft, Decision
+from ledger.admission import Attempt, CallerLeft, Decision, Declined
 from ledger.amounts import SECOND
 from ledger.ledger import Ledger
 from ledger.outcomes import Ending, conclude
@@ -52,7 +52,7 @@ class Pipeline:
         """Make the call, and any retries and fallbacks, each with its own hold and entry.
 
         A refusal or a vendor's failure is a reply. It raises only where nothing was sent:
-        `BadRequest`, `StoreError`, `KeysChanged`, `CallerLeft` or `Closing`.
+        `BadRequest`, `StoreError`, `KeysChanged`, `CallerLeft`, `Declined` or `Closing`.
         """
         began, router = perf_counter(), self.router
         attempt = Attempt(
@@ -63,6 +63,7 @@ class Pipeline:
             None,
             order.method,
             order.gaps,
+            order.optional,
         )
         target, *others = router.attempts(order.dialect.api, order.ask.model)
         reply = await self._call(order, router, target, attempt, sink)
@@ -78,7 +79,10 @@ class Pipeline:
             if following == target:
                 await asyncio.sleep(_backoff(reply, attempt.number))
             attempt, target = _repeat(attempt, reply.call), following
-            reply = await self._call(order, router, target, attempt, sink)
+            try:
+                reply = await self._call(order, router, target, attempt, sink)
+            except Declined:
+                break
         return reply
 
     async def _call(
@@ -97,7 +101,10 @@ class Pipeline:
             unsent = Outcome("released", self.ledger.store.now(), stop="aborted")
             await asyncio.shield(self.ledger.books.close(held.call, unsent, held.tasks))
             raise
-        return await self._fly(order, outgoing, held, exchange, sink)
+        reply = await self._fly(order, outgoing, held, exchange, sink)
+        if order.booked is not None:
+            order.booked(reply.call, reply.rows)
+        return reply
 
     async def _exchange(self, order: Order, outgoing: Outgoing, call: Call) -> Exchange:
         if outgoing.route.translated:
@@ -210,6 +217,7 @@ def _repeat(attempt: Attempt, failed: Call) -> Attempt:
         attempt.first_id or failed.id,
         attempt.method,
         (Gap("attempt_repeated", "attempt", 1, number, "retry"),),
+        attempt.optional,
     )
 
 
