@@ -1,3 +1,114 @@
+"""`threebooks run`."""
+
+import contextlib
+import shlex
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
 
+from ledger.amounts import DIMENSIONS
+from ledger.errors import BadRequest
+from proxy.cli.common import Config, DataDir, actor, settings_for_store, with_ledger
+
+if TYPE_CHECKING:
+    from ledger.ledger import Ledger
+
 app = typer.Typer()
+
+
+def _limit(what: str) -> Any:
+    return typer.Option(metavar="AMOUNT", help=f"The task's ceiling in {what}.")
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    usd: Annotated[str | None, _limit("dollars")] = None,
+    total_tokens: Annotated[str | None, _limit("tokens in and out")] = None,
+    output_tokens: Annotated[str | None, _limit("output tokens")] = None,
+    reasoning_tokens: Annotated[str | None, _limit("reasoning tokens")] = None,
+    calls: Annotated[str | None, _limit("calls")] = None,
+    seconds: Annotated[str | None, _limit("time, such as 10m")] = None,
+    task: Annotated[str | None, typer.Option(help="The task's id. Reuse one to go on.")] = None,
+    task_type: Annotated[str | None, typer.Option("--type", help="The task's type.")] = None,
+    key: Annotated[str | None, typer.Option(help="The secret of the key to spend with.")] = None,
+    url: Annotated[str | None, typer.Option(help="A running daemon on this ledger.")] = None,
+    config: Config = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Run any program as one task, and end with its receipt."""
+    from ledger.ids import new_id
+    from ledger.quantities import parse_quantity
+    from ledger.standings import task_standing
+    from proxy import wrapper
+    from proxy.settings import load_settings
+
+    typed = (usd, total_tokens, output_tokens, reasoning_tokens, calls, seconds)
+    limits = {
+        dimension: parse_quantity(dimension, value)
+        for dimension, value in zip(DIMENSIONS, typed, strict=True)
+        if value is not None
+    }
+    settings = settings_for_store(config, data_dir)
+
+    async def work(ledger: "Ledger") -> int:
+        name = task or f"run-{new_id(ledger.store.now())[-10:]}"
+        prepared = await wrapper.prepare(
+            ledger, wrapper.Job(command, name, task_type, limits, key), actor()
+        )
+        async with contextlib.AsyncExitStack() as stack:
+            base = (url or f"http://127.0.0.1:{settings.port}").rstrip("/").removesuffix("/v1")
+            if not await wrapper.serves(base, prepared):
+                if url is not None:
+                    raise BadRequest(
+                        f"No daemon at {url} keeps this ledger. Give `run` the --config and "
+                        "--data-dir that the daemon has, or leave out --url."
+                    )
+                own = wrapper.own_daemon(load_settings(config, data_dir))
+                base = await stack.enter_async_context(own)
+            variables = wrapper.environment(base, name, prepared.secret)
+            status = await wrapper.run_program(command, variables)
+        _print_receipt(
+            await task_standing(ledger.store, ledger.policy, ledger.keys, prepared.scope, name),
+            await _last_refusal(ledger, prepared.scope, name),
+        )
+        return status
+
+    raise typer.Exit(with_ledger(settings, work))
+
+
+async def _last_refusal(ledger: "Ledger", scope: str, name: str) -> str | None:
+    from ledger.queries import CallFilter, list_calls
+
+    last, _ = await list_calls(ledger.store, CallFilter(name, scope, newest_first=True), limit=1)
+    refusal = last[0].standing.refusal if last else None
+    return None if refusal is None else refusal.message
+
+
+def _print_receipt(task: dict[str, Any], refusal: str | None) -> None:
+    from proxy.cli import tables
+
+    spent = task["spent"]
+    used = tables.limits({name: spent[name] for name in ("usd", "calls", "total_tokens")})
+    lines = [
+        f"threebooks: task {task['id']} spent {used}. Ceiling: {tables.limits(task['ceiling'])}."
+    ]
+    if spent["unpriced_calls"]:
+        lines.append(
+            f"Not counted: the cost of {tables.counted(spent['unpriced_calls'], 'unpriced call')}."
+        )
+    for group, words in (("unconfirmed", "with no receipt"), ("held", "still in flight")):
+        if number := task[group]["calls"]:
+            most = None if task[group]["unpriced_calls"] else task[group]["usd"]
+            lines.append(
+                f"{tables.counted(number, 'call')} {words}; at most: {tables.money(most)}."
+            )
+    if refusal is not None:
+        lines.append(f"Its last call was refused. {refusal}")
+    elif not (task["stops"] or task["held"]["calls"]):
+        lines.append(
+            "No call came through. Does the program use OPENAI_BASE_URL or ANTHROPIC_BASE_URL?"
+        )
+    lines.append(f"The books: threebooks task {shlex.quote(task['id'])}")
+    for line in lines:
+        tables.console(stderr=True).print(tables.text(line), soft_wrap=True)

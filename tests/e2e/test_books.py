@@ -75,7 +75,7 @@ def test_a_healthy_call_has_three_books_and_no_gap(daemon, vendor):
 
 def test_an_untouched_request_and_its_reply_pass_byte_for_byte(daemon, vendor):
     sent = b'{ "model":"test-model" , "messages":[], "max_tokens": 5, "novel": {"x": 1.50} }'
-    answer = b'{"choices":[{"finish_reason":"stop"}],\n "usage":{"prompt_tokens":1,"completion_tokens":2}}'
+    answer = b'{"choices":[],\n "usage":{"prompt_tokens":1,"completion_tokens":2}}'
     headers = {"x-ratelimit-remaining-tokens": "7", "Set-Cookie": "a=b"}
     vendor.behave = lambda seen: Raw(200, "application/json", [answer], headers)
 

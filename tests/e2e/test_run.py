@@ -1,0 +1,71 @@
+"""`threebooks run`."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+AGENT = """
+import json, os, sys, urllib.error, urllib.request
+chat, messages = ("OPENAI_BASE_URL", "/chat/completions"), ("ANTHROPIC_BASE_URL", "/v1/messages")
+for variable, path in [messages, *[chat] * 9]:
+    body = json.dumps({"model": "test-model", "messages": [], "max_tokens": 9}).encode()
+    headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+    try:
+        urllib.request.urlopen(urllib.request.Request(os.environ[variable] + path, body, headers))
+    except urllib.error.HTTPError:
+        print(os.environ[variable])
+        sys.exit(7)
+"""
+
+
+@pytest.fixture(scope="module")
+def daemon(start_shared_daemon):
+    return start_shared_daemon()
+
+
+@pytest.mark.parametrize("running", [True, False])
+def test_a_program_is_one_task_with_a_ceiling_and_a_receipt(daemon, shared_vendor, running):
+    task, port = f"a task/{running}", daemon.port if running else 1
+    options = ["--usd", "2", "--calls", "3", "--task", task]
+
+    result = daemon.cli(
+        "run", *options, "--", sys.executable, "-c", AGENT, env={"THREEBOOKS_PORT": str(port)}
+    )
+
+    assert result.returncode == 7, result.stderr
+    assert result.stdout.startswith(daemon.url + "/") == running
+    assert len(shared_vendor.seen) == daemon.task(task)["spent"]["calls"] == 3
+    assert "3 calls" in result.stderr and "Its last call was refused" in result.stderr
+
+
+def test_signals_are_passed_on(daemon):
+    program = "import time; print('up', flush=True); time.sleep(60)"
+    command = daemon.command("run", "--url", daemon.url, "--", sys.executable, "-c", program)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=daemon.env, text=True, **pipes) as process:
+        assert process.stdout.readline() == "up\n"
+        process.terminate()
+
+        assert "No call came through" in process.stderr.read()
+        assert process.wait() == 128 + signal.SIGTERM
+
+
+def test_it_spends_with_a_key_and_never_through_another_ledgers_daemon(
+    start_daemon, vendor, daemon
+):
+    keyed = start_daemon(keys={"ci": {"secret": "ci-secret"}})
+    program = ["--calls", "2", "--task", "t", "--", sys.executable, "-c", AGENT]
+    key = {"OPENAI_API_KEY": "ci-secret"}
+
+    assert "needs one of its keys" in keyed.cli("run", "--url", keyed.url, *program).stderr
+    assert "keeps this ledger" in keyed.cli("run", "--url", daemon.url, *program, env=key).stderr
+    assert keyed.cli("run", "--url", keyed.url, *program, env=key).returncode == 7
+    assert len(vendor.seen) == keyed.task("t", "ci")["spent"]["calls"] == 2
+
+
+def test_a_missing_program_is_named(daemon):
+    result = daemon.cli("run", "--url", daemon.url, "--", "no-such-program")
+
+    assert (result.returncode, "'no-such-program'" in result.stderr) == (127, True)
