@@ -63,11 +63,10 @@ async def save_day(
 
 async def invoice_gaps(store: Store) -> list[View]:
     """Every gap that stands, oldest day first. `usd` is the bill less the ledger."""
-    found = [
-        (*layout.parts(key)[1:], gap)
-        async for key, doc in all_docs(store, _GAPS)
-        for gap in json.decode(doc.body, type=list[InvoiceGap])
-    ]
+    found: list[tuple[str, str, str, InvoiceGap]] = []
+    async for key, doc in all_docs(store, _GAPS):
+        _, day, vendor, report = layout.parts(key)
+        found += ((day, vendor, report, g) for g in json.decode(doc.body, type=list[InvoiceGap]))
     # A cost report states in dollars what a usage report states in tokens. So that the gaps add
     # up, the tokens carry no dollars where the cost report has a gap for the same thing.
     costed = {(day, vendor, gap.model) for day, vendor, report, gap in found if report == "cost"}

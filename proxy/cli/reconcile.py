@@ -1,3 +1,186 @@
+"""`threebooks reconcile`: square the ledger with a vendor's bill."""
+
+from datetime import date
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Final
+
 import typer
 
+from ledger.errors import BadRequest
+from proxy.cli.common import AsJson, Config, DataDir, print_json, settings_for_store, with_ledger
+
+if TYPE_CHECKING:
+    from ledger.ledger import Ledger
+    from ledger.outcomes import Tariff
+    from proxy.settings import Settings
+
 app = typer.Typer()
+
+_CLASS_NAMES: Final = {
+    "uncached_input": "uncached input",
+    "cache_read": "cache reads",
+    "cache_write": "cache writes",
+}
+_VERDICTS: Final = {
+    "matched": ("The ledger and the bill agree.", "green"),
+    "within_tolerance": ("The ledger and the bill agree within the tolerance.", "green"),
+    "incomplete": ("What could be compared agrees, but the bill is incomplete.", "yellow"),
+    "mismatch": ("The ledger and the bill differ.", "red"),
+}
+
+
+class DateOrder(StrEnum):
+    dmy = "dmy"
+    mdy = "mdy"
+    ymd = "ymd"
+
+
+class DecimalMark(StrEnum):
+    point = "point"
+    comma = "comma"
+
+
+def _owner(kind: str) -> Any:
+    return typer.Option(metavar="NAME", help=f"Only the bill's rows of this {kind}. May repeat.")
+
+
+@app.command()
+def reconcile(
+    files: Annotated[
+        list[Path],
+        typer.Argument(metavar="FILE...", help="Usage or cost exports: CSV, or saved JSON pages."),
+    ],
+    tolerance: Annotated[
+        str, typer.Option(metavar="AMOUNT", help="How far a model's day may differ: 0.50, or 1%.")
+    ] = "0",
+    since: Annotated[str | None, typer.Option(metavar="DATE", help="The first UTC day.")] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="DATE", help="The last UTC day, which is included.")
+    ] = None,
+    vendor: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Only this vendor, or the ledger's name for the vendor."),
+    ] = None,
+    project: Annotated[list[str] | None, _owner("OpenAI project")] = None,
+    workspace: Annotated[list[str] | None, _owner("Anthropic workspace")] = None,
+    key: Annotated[list[str] | None, _owner("vendor API key (its id or name)")] = None,
+    date_order: Annotated[
+        DateOrder | None, typer.Option(case_sensitive=False, help="How to read 01/02/2026.")
+    ] = None,
+    decimal: Annotated[
+        DecimalMark | None, typer.Option(case_sensitive=False, help="The files' decimal mark.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Store nothing.")] = False,
+    as_json: AsJson = False,
+    config: Config = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Square the ledger with a vendor's usage or cost export. Exits 1 if they differ."""
+    from ledger.bills import reconcile as comparing
+    from ledger.bills.csv_files import Spelling
+    from ledger.bills.merging import Selection, merge
+    from ledger.bills.reading import read_file
+    from ledger.bills.results import result_view, save
+
+    allowed = comparing.Tolerance.parse(tolerance)
+    owners = {"project": project or [], "workspace": workspace or [], "key": key or []}
+    selection = Selection(
+        owners, vendor and vendor.strip().lower(), _day(since, "since"), _day(until, "until")
+    )
+    spelling = Spelling(date_order, decimal and {"point": ".", "comma": ","}[decimal])
+    bills = merge([export for path in files for export in read_file(path, spelling)], selection)
+    settings = settings_for_store(config, data_dir)
+    tariffs = _tariffs(settings, {bill.vendor for bill in bills})
+
+    async def work(ledger: "Ledger") -> dict[str, Any]:
+        result = await comparing.reconcile(ledger.store, bills, selection, tariffs)
+        changed = 0 if dry_run else await save(ledger.store, result, allowed)
+        return {**result_view(result, allowed), "days_changed": changed}
+
+    view = with_ledger(settings, work)
+    if as_json:
+        print_json(view)
+    else:
+        _show(view)
+    raise typer.Exit(0 if view["ok"] else 1)
+
+
+def _day(text: str | None, option: str) -> int | None:
+    try:
+        day = None if text is None else date.fromisoformat(text.strip())
+    except ValueError:
+        raise BadRequest(f"--{option} must be a day such as 2026-07-31.", option) from None
+    return None if day is None else (day - date(1970, 1, 1)).days
+
+
+def _tariffs(settings: "Settings", vendors: set[str]) -> dict[str, "Tariff"]:
+    """Each vendor's prices, with the discount and region of its first upstream."""
+    from ledger.outcomes import Tariff
+
+    prices = settings.price_book()
+    tariffs = dict.fromkeys(vendors, Tariff(prices))
+    for upstream in reversed(settings.upstreams):
+        tariffs[upstream.vendor] = Tariff(prices, upstream.discount, upstream.region)
+    return tariffs
+
+
+def _signed(value: int | str | None) -> str:
+    from proxy.cli.tables import money
+
+    if isinstance(value, int):
+        return f"{value:+,}"
+    plain = value is None or value == "0" or value.startswith("-")
+    return money(value) if plain else f"+{money(value)}"
+
+
+def _show(view: dict[str, Any]) -> None:
+    from proxy.cli.tables import counted, money, say
+
+    for report in view["reports"]:
+        own = (report["vendor"], report["report"])
+        lines = [line for line in view["lines"] if (line["vendor"], line["report"]) == own]
+        days = " to ".join(sorted({report["first_day"], report["last_day"]}))
+        agreed = sum(line["status"] == "matched" for line in lines)
+        say(
+            f"{' '.join(own)}, {days}: {agreed:,} of {counted(len(lines), 'line')} (a model's day) "
+            f"matched. The ledger has {money(report['ledger_usd'])}.",
+            "bold",
+        )
+        if any(line["differences"] for line in lines):
+            _show_differences(lines)
+            say(
+                f"The bill less the ledger: {_signed(report['usd'])}. Unconfirmed calls could "
+                f"explain {money(report['unconfirmed_explains_usd'])}."
+            )
+        say()
+    for note in view["notes"]:
+        say(f"Note: {note}")
+    for missing in view["missing"]:
+        say(missing, "yellow")
+    say(*_VERDICTS[view["status"]])
+
+
+def _show_differences(lines: list[dict[str, Any]]) -> None:
+    from proxy.cli.tables import add_row, console, counted, money, say, table
+
+    for line in filter(lambda each: each["differences"], lines):
+        remarks = [f"only in the {line['only_in']}"] if line["only_in"] else []
+        if line["status"] == "within_tolerance":
+            remarks.append("within tolerance")
+        if calls := line["unconfirmed"]["calls"]:
+            remarks.append(counted(calls, "unconfirmed call"))
+        say()
+        model = line["model_version"] or "(no model named)"
+        say(f"{line['day']} {model}{': ' if remarks else ''}{', '.join(remarks)}")
+        rows = table("Class", "Field", ">Ledger", ">Bill", ">Difference", ">Worth", ">Unconfirmed")
+        for each in line["differences"]:
+            ours, theirs, explained = (
+                money(each[name]) if line["report"] == "cost" else each[name]
+                for name in ("expected", "observed", "unconfirmed_explains")
+            )
+            name = _CLASS_NAMES.get(each["class"], each["class"])
+            sizes = _signed(each["difference"]), _signed(each["usd"])
+            add_row(rows, name, each["field"], ours, theirs, *sizes, explained)
+        console().print(rows)
+    say()

@@ -18,7 +18,7 @@ async def list_bills(daemon: Daemon, request: web.Request) -> web.Response:
         until=parameters.time(request, "until"),
         newest_first=parameters.newest_first(request),
     )
-    query = request.query.copy()
+    query = dict(request.query)
     cursor = query.pop("cursor", None)
     # This route's cursor is not an id, so only the size of the page is left to the shared check.
     _, limit = parameters.paging(request.clone(rel_url=request.rel_url.with_query(query)))

@@ -1,0 +1,239 @@
+"""Many files into one bill: narrowed, with nothing counted twice, and its holes named."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple
+
+from ledger.amounts import SECOND
+from ledger.bills.exports import Export, Item, Report, bad_file, quoted
+from ledger.errors import BadRequest
+from ledger.totals import DAY, day_of
+
+#: The options that can narrow each vendor's bill.
+_OWNERS: Final = {"openai": ("project", "key"), "anthropic": ("workspace", "key")}
+_NAMES_SHOWN_MAX: Final = 10
+
+
+class Selection(NamedTuple):
+    #: For each of project, workspace and key, the ids or names wanted.
+    owners: Mapping[str, Sequence[str]] = {}
+    vendor: str | None = None
+    #: Days since the epoch, both included.
+    first_day: int | None = None
+    last_day: int | None = None
+
+    def has(self, day: int) -> bool:
+        return (self.first_day is None or self.first_day <= day) and (
+            self.last_day is None or day <= self.last_day
+        )
+
+
+class BillDay(NamedTuple):
+    #: The file that stands for the day, which gives the fields their names.
+    export: Export
+    items: list[Item]
+
+
+@dataclass
+class Bill:
+    """One report of one vendor, under the name that the ledger has for that vendor."""
+
+    vendor: str
+    report: Report
+    days: dict[int, BillDay] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    #: Why it cannot be called complete.
+    missing: list[str] = field(default_factory=list)
+
+
+def spell_days(days: Iterable[int]) -> str:
+    runs: list[list[int]] = []
+    for day in sorted(days):
+        if runs and runs[-1][1] == day - 1:
+            runs[-1][1] = day
+        else:
+            runs.append([day, day])
+    return ", ".join(" to ".join(day_of(d * DAY) for d in sorted(set(run))) for run in runs)
+
+
+def merge(exports: Sequence[Export], selection: Selection) -> list[Bill]:
+    exports = [export for export in exports if export.spans]
+    vendors = {export.source.vendor for export in exports}
+    if (vendor := selection.vendor) in vendors:
+        exports = [export for export in exports if export.source.vendor == vendor]
+    elif vendor is not None and (vendor in _OWNERS or len(vendors) > 1):
+        found = " and ".join(sorted(vendors))
+        raise BadRequest(f"--vendor is {quoted(vendor)}, but the files are {found}'s.", "vendor")
+    _check_owners(exports, selection)
+
+    reports: dict[tuple[str, Report], list[Export]] = defaultdict(list)
+    for export in exports:
+        if export.fields:
+            reports[export.source.vendor, export.source.report].append(export)
+    for quiet in (export for export in exports if not export.fields):
+        own = [key for key in reports if key[0] == quiet.source.vendor]
+        for key in own or [(quiet.source.vendor, quiet.source.report)]:
+            reports[key].append(quiet)
+    bills = [
+        _merge_report(Bill(vendor or name, report), group, selection)
+        for (name, report), group in sorted(reports.items())
+    ]
+    if not any(bill.days or bill.missing for bill in bills):
+        covered = spell_days({day for export in exports for day in _days(export)})
+        if covered:
+            raise BadRequest(f"No day is left by --since and --until. The files cover {covered}.")
+        raise BadRequest("The files cover no day. Export days that had traffic.", "file")
+    return bills
+
+
+def _check_owners(exports: Sequence[Export], selection: Selection) -> None:
+    """A filter that selects nothing would make all of the ledger look unbilled."""
+    for owner, wanted in selection.owners.items():
+        known: set[str] = set()
+        for export in exports:
+            if owner in _OWNERS[export.source.vendor] and export.items and wanted:
+                names = {name for item in export.items for name in _owner_names(item, owner)}
+                if not names:
+                    problem = f"no row names its {owner}. Export it by {owner}, or drop --{owner}."
+                    raise bad_file(export.name, problem)
+                known |= names
+        for name in wanted:
+            if name.casefold() not in {each.casefold() for each in known}:
+                listed = ", ".join(map(quoted, sorted(known)[:_NAMES_SHOWN_MAX])) or "none"
+                message = f"No row has the {owner} {quoted(name)}. The files have: {listed}."
+                raise BadRequest(message, owner)
+
+
+def _owner_names(item: Item, owner: str) -> tuple[str, ...]:
+    # Anthropic's API gives the default workspace no id.
+    return item.owners[owner] or (("Default",) if owner == "workspace" else ())
+
+
+def _is_wanted(item: Item, vendor: str, selection: Selection) -> bool:
+    for owner in _OWNERS[vendor]:
+        wanted = {name.casefold() for name in selection.owners.get(owner, ())}
+        if wanted and wanted.isdisjoint(name.casefold() for name in _owner_names(item, owner)):
+            return False
+    return True
+
+
+def _days(export: Export) -> set[int]:
+    return {day for start, end in export.spans for day in range(start // DAY, -(-end // DAY))}
+
+
+def _merge_report(bill: Bill, exports: Sequence[Export], selection: Selection) -> Bill:
+    torn = _find_missing_pages(bill, exports, selection)
+    # Rows can be told apart only among files that divide the traffic in the same way.
+    shapes: dict[int, dict[object, list[BillDay]]] = defaultdict(lambda: defaultdict(list))
+    for export in exports:
+        bill.notes += export.notes
+        by_day = defaultdict(list)
+        for item in export.items:
+            if _is_wanted(item, export.source.vendor, selection):
+                by_day[item.start // DAY].append(item)
+        shape = _shape(export)
+        for day in filter(selection.has, _days(export) - torn):
+            shapes[day][shape].append(BillDay(export, by_day[day]))
+    conflicts, partial = set(), {}
+    for day, groups in sorted(shapes.items()):
+        versions = [_without_repeats(group) for group in groups.values()]
+        bill.days[day] = max((version for version, _ in versions), key=_preference)
+        sizes = {_size(version.items) for version, _ in versions if version.export.fields}
+        if len(sizes) > 1 or any(differed for _, differed in versions):
+            conflicts.add(day)
+        spans = [span for group in groups.values() for each in group for span in each.export.spans]
+        if (covered := _covered(day, spans)) < DAY - 60 * SECOND:
+            partial[day] = covered // (60 * SECOND)
+    if conflicts:
+        bill.notes.append(
+            f"The files overlap and disagree on {spell_days(conflicts)}. "
+            "The larger figures were taken, as those of the later export."
+        )
+    for day, minutes in partial.items():
+        bill.notes.append(
+            f"The bill covers only {minutes // 60}h{minutes % 60:02}m of {spell_days([day])}, "
+            "and was compared with all of that day in the ledger."
+        )
+    return bill
+
+
+def _find_missing_pages(bill: Bill, exports: Sequence[Export], selection: Selection) -> set[int]:
+    """Say which pages lack their next, and give the days that are only partly there."""
+    torn = set()
+    for page in exports:
+        end = page.spans[-1][1]
+        if not page.has_more or any(_continues(page, other) for other in exports):
+            continue
+        resumes = (end - 1) // DAY if page.flat else end // DAY
+        if page.flat or end % DAY:
+            torn.add(resumes)
+        later = [o.spans[0][0] for o in exports if o.spans[0][0] >= end]
+        if later and (page.flat or min(later) % DAY):
+            torn.add(min(later) // DAY)
+        if selection.last_day is None or resumes <= selection.last_day:
+            fetch = f" with page={page.next_page}" if page.next_page else ""
+            bill.missing.append(
+                f"A page is missing after {page.name}, which says has_more: the bill breaks off "
+                f"at {spell_days([resumes])}. Fetch the next page{fetch}, and add it."
+            )
+    return torn
+
+
+def _continues(page: Export, other: Export) -> bool:
+    first, end = page.spans[0][0], page.spans[-1][1]
+    if not (page.flat and other.flat):
+        return any(start <= end < until for start, until in other.spans)
+    if other.items == page.items or (other.has_more and other.next_page == page.next_page):
+        return False
+    start, until = other.spans[0]
+    return start <= end <= until and (until > end or start >= first)
+
+
+def _shape(export: Export) -> object:
+    items = export.items
+    return (
+        tuple(export.fields.values())[:1],
+        any(item.start % DAY for item in items),
+        any(item.model for item in items),
+        any(item.token_class for item in items),
+        tuple(any(item.owners[o] for item in items) for o in _OWNERS[export.source.vendor]),
+    )
+
+
+def _size(items: Iterable[Item]) -> int:
+    """A sum that grows as a day goes on, of figures that every export of a report has."""
+    kinds = ("input", "uncached_input", "output", "cost")
+    return sum(item.figures.get(kind) or 0 for item in items for kind in kinds)
+
+
+def _preference(version: BillDay) -> tuple[int, bool, int]:
+    named = any(item.model for item in version.items)
+    return _size(version.items), named, len(version.export.fields)
+
+
+def _without_repeats(group: Sequence[BillDay]) -> tuple[BillDay, bool]:
+    """Rows of one file add up. Of the same rows in several files, the largest stand."""
+    kept: dict[object, list[Item]] = {}
+    differed = False
+    for _, items in group:
+        own: dict[object, list[Item]] = defaultdict(list)
+        for item in items:
+            owners = tuple(names[:1] for names in item.owners.values())
+            model = (item.model or "").casefold()
+            own[item.start, model, item.token_class, owners, item.detail].append(item)
+        for key, rows in own.items():
+            earlier = kept.setdefault(key, rows)
+            differed |= _size(earlier) != _size(rows)
+            kept[key] = max(earlier, rows, key=lambda each: (_size(each), len(each[0].figures)))
+    export = max((each.export for each in group), key=lambda each: len(each.fields))
+    return BillDay(export, [item for rows in kept.values() for item in rows]), differed
+
+
+def _covered(day: int, spans: Iterable[tuple[int, int]]) -> int:
+    total, reached = 0, day * DAY
+    for start, end in sorted(spans):
+        start, end = max(start, reached), min(end, (day + 1) * DAY)
+        if start < end:
+            total, reached = total + end - start, end
+    return total

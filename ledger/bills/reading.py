@@ -1,0 +1,45 @@
+"""From a file's bytes to exports, whatever its format and encoding."""
+
+import json
+import re
+from pathlib import Path
+from typing import Final
+
+from ledger.bills.csv_files import Spelling, read_csv
+from ledger.bills.exports import Export, bad_file
+from ledger.bills.json_pages import read_json
+
+FILE_BYTES_MAX: Final = 128 * 2**20
+_JSON: Final = re.compile(r"[\s\ufeff]*(\{|\[\s*[\[{\]])")
+_NOT_TEXT: Final = {
+    b"PK\x03\x04": "a workbook or a zip archive. Save it as CSV, or unpack it.",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV.",
+    b"\x1f\x8b": "compressed. Unpack it first.",
+    b"%PDF": "a PDF. An invoice has no daily figures: download the usage or cost export.",
+}
+
+
+def read_file(path: Path, spelling: Spelling) -> list[Export]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(FILE_BYTES_MAX + 1)
+    except OSError as error:
+        raise bad_file(str(path), f"cannot be read ({error.strerror}).") from None
+    if len(data) > FILE_BYTES_MAX:
+        raise bad_file(str(path), f"over {FILE_BYTES_MAX >> 20} MiB. Export fewer days at a time.")
+    return read_bytes(str(path), data, spelling)
+
+
+def read_bytes(name: str, data: bytes, spelling: Spelling) -> list[Export]:
+    for start, problem in _NOT_TEXT.items():
+        if data.startswith(start):
+            raise bad_file(name, f"the file is {problem}")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeError:
+        # What Excel's plain "CSV" is in the West. Only names can be affected.
+        text = data.decode("cp1252", errors="replace")
+    text = text.rstrip("\x00\x1a")
+    if not text.strip():
+        raise bad_file(name, "the file is empty. Download it again.")
+    return read_json(name, text) if _JSON.match(text) else [read_csv(name, text, spelling)]

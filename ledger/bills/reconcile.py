@@ -1,0 +1,241 @@
+"""Compare bills with the daily totals, judge each line, and store the result."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from fractions import Fraction
+from typing import Final, NamedTuple
+
+from msgspec import json
+
+from ledger import layout
+from ledger.bills.exports import COST, Item, quoted
+from ledger.bills.lines import (
+    PRICED_CLASSES,
+    Comparison,
+    Rates,
+    compare_cost,
+    compare_usage,
+)
+from ledger.bills.merging import Bill, BillDay, Selection, spell_days
+from ledger.bills.models import pair, undated
+from ledger.errors import BadRequest
+from ledger.outcomes import Tariff
+from ledger.paging import all_docs, all_sums
+from ledger.pricing.numbers import PER_NANO
+from ledger.quantities import parse_quantity
+from ledger.stores.base import Store
+from ledger.totals import DAY, DayKey, Totals, day_of
+from ledger.usage import Usage
+
+_PERCENT: Final = re.compile(r"\s*([0-9]{1,3}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})\s*%\s*")
+#: What a page of quiet days says of a model that the ledger has.
+_NO_FIELDS: Final = {kind: f"{kind}_tokens" for kind in ("input", "output")}
+
+
+class Tolerance(NamedTuple):
+    """How far one model's day may differ: nano-dollars, or a share of what it cost."""
+
+    usd: int = 0
+    share: Fraction = Fraction(0)
+
+    @classmethod
+    def parse(cls, text: str) -> "Tolerance":
+        if match := _PERCENT.fullmatch(text):
+            return cls(share=Fraction(Decimal(match[1])) / 100)
+        try:
+            return cls(usd=parse_quantity("usd", text))
+        except BadRequest:
+            message = f"--tolerance is {quoted(text)}. Give dollars (0.50) or a percentage (1.5%)."
+            raise BadRequest(message, "tolerance") from None
+
+
+class Line(NamedTuple):
+    """One model on one day. `model` is None for all models, or for charges that name none."""
+
+    model: str | None
+    totals: Totals
+    comparison: Comparison
+    #: "ledger" or "bill", where the other lacks the model.
+    only_in: str | None
+
+    @property
+    def usd(self) -> int | None:
+        worths = [difference.usd for difference in self.comparison.differences]
+        return None if None in worths else sum(filter(None, worths))
+
+    @property
+    def explained_usd(self) -> int | None:
+        worths = [difference.explained_usd for difference in self.comparison.differences]
+        return None if None in worths else sum(filter(None, worths))
+
+    def status(self, tolerance: Tolerance) -> str:
+        differences = self.comparison.differences
+        if not differences:
+            unknown = all(figure is None for figure in self.comparison.bill.values())
+            return "unknown" if unknown else "matched"
+        if self.usd is None or tolerance == Tolerance():
+            return "mismatch"
+        size = sum(abs(difference.usd or 0) for difference in differences)
+        allowed = tolerance.usd + tolerance.share * self.totals.usd
+        return "within_tolerance" if size <= allowed else "mismatch"
+
+
+@dataclass
+class Reconciliation:
+    #: By day, vendor and report.
+    days: dict[tuple[str, str, str], list[Line]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+
+
+async def reconcile(
+    store: Store, bills: Sequence[Bill], selection: Selection, tariffs: Mapping[str, Tariff]
+) -> Reconciliation:
+    """`tariffs` has the prices of each bill's vendor."""
+    result = Reconciliation()
+    for bill in bills:
+        result.notes += bill.notes
+        result.missing += bill.missing
+        if not bill.days:
+            continue
+        first = min(bill.days) if selection.first_day is None else selection.first_day
+        last = max(bill.days) if selection.last_day is None else selection.last_day
+        books = await _booked(store, bill.vendor, first, last)
+        tariff, left_out = tariffs[bill.vendor], set()
+        for day, billed in bill.days.items():
+            lines = list(_lines(bill, day, billed, books[day_of(day * DAY)], tariff, left_out))
+            result.days[day_of(day * DAY), bill.vendor, bill.report] = lines
+            result.notes += _remarks(bill, billed, lines)
+        if left_out and bill.report == "usage" and all(b.report != "embeddings" for b in bills):
+            names = ", ".join(sorted(left_out))
+            result.notes.append(f"Embeddings have their own export, so {names} went unchecked.")
+        today = store.now() // DAY
+        if today in bill.days:
+            result.notes.append(f"{day_of(today * DAY)} is not over, so the bill may lag.")
+        _note_missing_days(result, bill, range(max(first, 0), min(last, today) + 1), books)
+    result.days = dict(sorted(result.days.items()))
+    result.notes = list(dict.fromkeys(result.notes))
+    result.missing = list(dict.fromkeys(result.missing))
+    return result
+
+
+def _note_missing_days(
+    result: Reconciliation, bill: Bill, days: range, books: Mapping[str, Mapping[str, Totals]]
+) -> None:
+    absent = {day for day in days if day not in bill.days}
+    busy = {day for day in absent if books.get(day_of(day * DAY))}
+    lacks = f"Days are missing from the {bill.vendor} {bill.report} report"
+    if busy:
+        result.missing.append(f"{lacks}: {spell_days(busy)}. The ledger has calls then.")
+    if absent - busy:
+        result.notes.append(f"{lacks}: {spell_days(absent - busy)}. The ledger has no calls then.")
+
+
+async def _booked(store: Store, vendor: str, first: int, last: int) -> dict[str, dict[str, Totals]]:
+    """A vendor's totals by day and model version."""
+    aliases = f"{layout.MODELS}{vendor}\t"
+    served = {
+        key.removeprefix(aliases): json.decode(doc.body, type=str)
+        async for key, doc in all_docs(store, aliases)
+    }
+    rows: dict[str, dict[str, list[Totals]]] = defaultdict(lambda: defaultdict(list))
+    after, before = (f"{layout.DAY_TOTALS}{day_of(day * DAY)}" for day in (first, last))
+    async for key, row in all_sums(store, layout.DAY_TOTALS, after, f"{before}~"):
+        parts, totals = DayKey(*layout.parts(key)), Totals.of_row(row)
+        if parts.vendor == vendor and totals.calls:
+            # A call that got no reply is under the name asked for, which no bill uses.
+            unanswered = totals.calls == totals.unconfirmed_calls
+            model = served.get(parts.model, parts.model) if unanswered else parts.model
+            rows[parts.day][model].append(totals)
+    summed = {day: {m: Totals.sum(t) for m, t in models.items()} for day, models in rows.items()}
+    return defaultdict(dict, summed)
+
+
+def _rates(tariff: Tariff, vendor: str, names: Sequence[str], day: int) -> Rates | None:
+    """The standard rates of the first of a model's names that has any."""
+    for name in names:
+        card = tariff.book.card(vendor, name)
+        sheet = (
+            card.sheet(Usage(0, 0), day * DAY, tariff.discount, tariff.region)
+            if card.priced
+            else None
+        )
+        if sheet is not None and "input" in sheet.rates:
+            rates = {"uncached_input": sheet.rates["input"], **sheet.rates}
+            return {kind: Fraction(rates.get(kind, 0), PER_NANO) for kind in PRICED_CLASSES}
+    return None
+
+
+def _lines(
+    bill: Bill,
+    day: int,
+    billed: BillDay,
+    books: Mapping[str, Totals],
+    tariff: Tariff,
+    left_out: set[str],
+) -> Iterator[Line]:
+    """`left_out` gains the ledger's models that this kind of report never lists."""
+    source, fields = billed.export.source, billed.export.fields or _NO_FIELDS
+    by_model: dict[str, list[Item]] = defaultdict(list)
+    for item in billed.items:
+        by_model[item.model or ""].append(item)
+    unnamed = by_model.pop("", [])
+
+    def line(name: str | None, ours: list[str], items: list[Item], rates: Rates | None) -> Line:
+        totals = Totals.sum([Totals(), *(books[each] for each in ours)])
+        if bill.report == "cost":
+            comparison = compare_cost(totals, items, fields.get(COST, COST), rates)
+        else:
+            comparison = compare_usage(totals, items, list(source.figures or fields), fields, rates)
+        return Line(
+            name, totals, comparison, None if ours and items else "ledger" if ours else "bill"
+        )
+
+    def is_listed(model: str) -> bool:
+        if bill.report == "cost" or source.vendor != "openai":
+            return True
+        mode = tariff.book.card(bill.vendor, model).facts.get("mode")
+        return (mode == "embedding" or "embed" in model) == (bill.report == "embeddings")
+
+    pairings = []
+    for pairing in pair(by_model, books):
+        if pairing.billed or is_listed(pairing.name):
+            pairings.append(pairing)
+        else:
+            left_out.add(pairing.name)
+    if unnamed:
+        ours = [name for pairing in pairings for name in pairing.booked]
+        rates = _rates(tariff, bill.vendor, ours, day) if len(pairings) == 1 else None
+        whole = line(None, ours, billed.items, rates)
+        # The ledger puts a tool's fee with the model that used it, and a bill does not.
+        if bill.report != "cost" or not by_model or not whole.comparison.differences:
+            yield whole
+            return
+        yield line(None, [], unnamed, None)
+    for name, theirs, ours in pairings:
+        asked = [name, *ours, *theirs]
+        names = [*asked, *map(undated, asked)]
+        items = [item for each in theirs for item in by_model[each]]
+        yield line(name, ours, items, _rates(tariff, bill.vendor, names, day))
+
+
+def _remarks(bill: Bill, billed: BillDay, lines: Sequence[Line]) -> Iterator[str]:
+    source, report = billed.export.source, f"The {bill.vendor} {bill.report} report"
+    for line in lines:
+        for kind, figure in line.comparison.bill.items():
+            if figure is None:
+                name = "+".join(source.figures[kind])
+                yield f"{report} does not always give {name}: there, {kind} is unknown, not zero."
+        if line.model is None and line.only_in != "bill":
+            yield f"{report} has rows with no model, so whole days were compared."
+        if bill.report != "cost" or not line.comparison.differences:
+            continue
+        if line.totals.unpriced_calls:
+            yield f"The ledger has no price for some calls to {line.model or bill.vendor}."
+        if line.model is None and line.only_in == "bill":
+            yield f"{report} has charges with no model. The ledger books tool fees to the model."
+        if source.cents and (line.usd or 0) < 0:
+            yield f"{report} may leave out the cost of the priority tier."

@@ -1,0 +1,96 @@
+"""One row of an export, CSV or JSON alike, from its cells to an `Item`."""
+
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Final
+
+from ledger.bills.exports import (
+    COST,
+    NONE_WORDS,
+    OWNERS,
+    Item,
+    Source,
+    bad_file,
+    column,
+    quoted,
+)
+from ledger.bills.numbers import read_count, read_nano
+from ledger.layout import NAME_LENGTH_MAX
+
+#: By `column` name. JSON gives numbers as decimals, and leaves nulls out.
+Cells = Mapping[str, str | Decimal]
+
+_MODELS: Final = ("model_version", "model")
+_CURRENCIES: Final = ("amount_currency", "currency", "cost_currency")
+#: The first that matches a `token_type`, or the end of a `line_item`, gives its class.
+_CLASSES: Final = (
+    (re.compile("audio|image|video|search|train"), ""),
+    (re.compile("no_cache|uncached"), "uncached_input"),
+    (re.compile("cache_(write|creation)"), "cache_write"),
+    (re.compile("cache"), "cache_read"),
+    (re.compile("input"), "uncached_input"),
+    (re.compile("output"), "output"),
+)
+
+
+def word(cells: Cells, *names: str) -> str | None:
+    """The first of these columns that has a value. Analytics pages keep theirs under `group`."""
+    for name in names:
+        value = str(cells.get(name, cells.get(f"group_{name}", ""))).strip()
+        if value.lower() not in NONE_WORDS:
+            return value
+    return None
+
+
+class RowReader:
+    def __init__(
+        self, source: Source, fields: Mapping[str, tuple[str, ...]], mark: str | None
+    ) -> None:
+        self._source = source
+        self._columns = {kind: [(n, column(n)) for n in names] for kind, names in fields.items()}
+        self._mark = mark
+
+    def item(self, cells: Cells, start: int, where: str, detail: str = "") -> Item | None:
+        """None for the blank row of a quiet day."""
+        figures: dict[str, int | None] = {}
+        for kind, columns in self._columns.items():
+            parts = [self._figure(kind, name, cells.get(key, ""), where) for name, key in columns]
+            figures[kind] = None if None in parts else sum(filter(None, parts))
+        model, token_class = _subject(cells, self._source.report == "cost")
+        if not any(figures.values()) and model is None:
+            return None
+        if model is not None and not (model.isprintable() and len(model) <= NAME_LENGTH_MAX):
+            raise bad_file(where, f"{quoted(model)} is not a model's name. Mend that cell.")
+        if (currency := word(cells, *_CURRENCIES) or "usd").lower() not in ("usd", "$"):
+            problem = f"the currency is {quoted(currency)}. Export the bill in US dollars."
+            raise bad_file(where, problem)
+        owners = {
+            owner: tuple(filter(None, (word(cells, name) for name in names)))
+            for owner, names in OWNERS.items()
+        }
+        return Item(start, model, token_class, owners, detail, figures)
+
+    def _figure(self, kind: str, name: str, value: str | Decimal, where: str) -> int | None:
+        if isinstance(value, str) and value.lower() in NONE_WORDS:
+            # A dash is how both vendors and accountants write nothing. A blank says less.
+            return 0 if value and not value[0].isalpha() else None
+        try:
+            if kind == COST:
+                return read_nano(value, self._mark, self._source.cents)
+            return read_count(value, self._mark)
+        except ValueError as error:
+            raise bad_file(where, f"{name} {quoted(str(value))} {error}.") from None
+
+
+def _subject(cells: Cells, is_cost: bool) -> tuple[str | None, str]:
+    """The model and the token class. OpenAI writes both in one cell: "batch | gpt-5, input"."""
+    model = word(cells, *_MODELS)
+    if not is_cost:
+        return model, ""
+    named, comma, use = (word(cells, "line_item") or "").rpartition("|")[2].partition(",")
+    named = named.strip()
+    if model is None and named and (comma or " " not in named):
+        model = named
+    kind = column(word(cells, "token_type") or use)
+    return model, next((found for pattern, found in _CLASSES if pattern.search(kind)), "")
