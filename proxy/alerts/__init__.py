@@ -1,7 +1,28 @@
+"""Alerts in a running daemon: its hooks, its background jobs and `GET /ledger/alerts`."""
+
 from aiohttp import web
 
+from ledger.alerts.outbox import list_alerts
+from ledger.alerts.records import KINDS
+from proxy.alerts.courier import Courier
 from proxy.daemon import Daemon
+from proxy.http import parameters
+from proxy.http.ledger_routes import route
 
 
 def install(daemon: Daemon, app: web.Application) -> None:
-    pass
+    courier = Courier(daemon)
+    courier.adopt()
+    daemon.on_reload.append(courier.adopt)
+    daemon.ledger.books.listeners.append(courier.clerk.lookout.booked)
+    daemon.pipeline.watchers.append(courier.watch)
+    daemon.spawn(courier.clerk.run())
+    daemon.spawn(courier.tidy())
+
+
+@route("GET", "/ledger/alerts")
+async def _alerts(daemon: Daemon, request: web.Request) -> web.Response:
+    cursor, limit = parameters.paging(request)
+    kind, newest_first = parameters.choice(request, "kind", KINDS), parameters.newest_first(request)
+    page = await list_alerts(daemon.ledger.store, cursor, limit, kind, newest_first)
+    return parameters.listing(page, dict)

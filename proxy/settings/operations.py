@@ -4,8 +4,10 @@ import re
 from decimal import Decimal
 from typing import Annotated, Final, Literal
 
-from pydantic import Field, SecretStr, field_validator
+from pydantic import AfterValidator, Field, SecretStr, field_validator
 
+from ledger.alerts.records import KINDS
+from proxy.settings.errors import suggest
 from proxy.settings.values import (
     ANY_CASE,
     Count,
@@ -81,11 +83,17 @@ class RetentionSettings(Section):
     archive_dir: FilePath | None = None
 
 
+def _alert_kind(word: str) -> str:
+    if word not in KINDS:
+        raise ValueError(f"is not a kind of alert. {suggest(word, KINDS)}")
+    return word
+
+
 class WebhookSettings(Section):
     url: Secret
     format: Annotated[Literal["json", "slack"], ANY_CASE] = "json"
     secret: Secret | None = None
-    kinds: Listed[Word] | None = None
+    kinds: Listed[Annotated[Word, AfterValidator(_alert_kind)]] | None = None
 
     @classmethod
     def spell_out(cls, value: object) -> object:

@@ -1,0 +1,231 @@
+"""Alerts in the store: each is made once, and owed to each webhook until that takes it.
+
+| Kind | Key after `layout.ALERTS`  | What                                                |
+|------|----------------------------|-----------------------------------------------------|
+| doc  | salt                       | keeps the ids of two ledgers apart                  |
+| doc  | seen, id                   | created once; outlives the alert, so none repeats   |
+| doc  | log, serial                | an alert                                            |
+| doc  | delivery, serial, webhook  | how it stands with a webhook                        |
+| mark | due, webhook, time, serial | each webhook's queue, by the time of the next try   |
+| sum  | pending                    | the number of deliveries that are pending           |
+"""
+
+import hashlib
+import secrets
+from collections.abc import Collection, Sequence
+from typing import Final, NamedTuple
+
+from msgspec import json
+from msgspec.structs import replace
+
+from ledger import layout
+from ledger.alerts.records import Alert, Delivery, Finding
+from ledger.amounts import SECOND
+from ledger.ids import first_id_at, iso, new_id
+from ledger.paging import PAGE, all_marks
+from ledger.queries import PAGE_DEFAULT, Page, id_span
+from ledger.records import encode
+from ledger.stores.base import Change, Doc, Posting, Put, Span, Store
+from ledger.views import View
+
+DAY: Final = 86_400 * SECOND
+RETRY_FIRST: Final = SECOND // 2
+RETRY_MAX: Final = 60 * SECOND
+GIVE_UP_AFTER: Final = 3 * DAY
+KEPT_FOR: Final = 30 * DAY
+#: How long a process has a delivery to itself. It must be longer than one attempt can take.
+CLAIM: Final = 8 * SECOND
+
+_SALT: Final = f"{layout.ALERTS}salt"
+_SEEN: Final = f"{layout.ALERTS}seen\t"
+_LOG: Final = f"{layout.ALERTS}log\t"
+_DELIVERY: Final = f"{layout.ALERTS}delivery\t"
+_DUE: Final = f"{layout.ALERTS}due\t"
+_PENDING: Final = f"{layout.ALERTS}pending"
+_PENDING_SLOT: Final = 1
+#: How many due deliveries a process tries to claim before it leaves them to the others.
+_CLAIM_TRIES: Final = 8
+_LOOKED_AT_MAX: Final = 2_000
+
+_decode_alert = json.Decoder(Alert).decode
+_decode_delivery = json.Decoder(Delivery).decode
+
+
+class Claimed(NamedTuple):
+    alert: Alert
+    delivery: Delivery
+    revision: int
+
+
+class Outbox:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._salt: bytes | None = None
+
+    async def id_of(self, identity: str) -> str:
+        while self._salt is None:
+            if doc := (await self._store.read([_SALT]))[0].get(_SALT):
+                self._salt = doc.body
+            else:
+                made = Put(_SALT, 0, encode(secrets.token_hex(16)))
+                await self._store.apply(Change(puts=[made]))
+        return hashlib.sha256(self._salt + identity.encode()).hexdigest()[:24]
+
+    async def has(self, identity: str) -> bool:
+        return bool((await self._store.read([_SEEN + await self.id_of(identity)]))[0])
+
+    async def add(self, finding: Finding, webhooks: Sequence[str]) -> Alert | None:
+        """Make a finding an alert, unless any process ever has."""
+        alert_id, now = await self.id_of(finding.identity), self._store.now()
+        alert = Alert(alert_id, new_id(now), finding, tuple(dict.fromkeys(webhooks)))
+        owed = [Delivery(alert.serial, webhook, now, now) for webhook in alert.webhooks]
+        change = Change(
+            at=now,
+            puts=[
+                Put(_SEEN + alert_id, 0, b"true"),
+                Put(_LOG + alert.serial, 0, encode(alert)),
+                *(Put(_key(each.serial, each.webhook), 0, encode(each)) for each in owed),
+            ],
+            marks=[_due(each) for each in owed],
+            postings=[Posting([_PENDING], [(_PENDING_SLOT, len(owed))])] if owed else [],
+        )
+        return alert if (await self._store.apply(change)).status == "ok" else None
+
+    async def claim(self, webhook: str) -> Claimed | None:
+        """Take the delivery that has been due the longest. If we die, it falls due again."""
+        prefix, now = f"{_DUE}{webhook}\t", self._store.now()
+        span = Span(prefix, before=prefix + first_id_at(now + 1), limit=_CLAIM_TRIES)
+        for mark in await self._store.scan_marks(span):
+            if (found := await self._read(mark)) is None:
+                continue
+            alert, before, revision = found
+            after = replace(before, at=self._store.now() + CLAIM, attempts=before.attempts + 1)
+            if await self._move(before, after, revision):
+                return Claimed(alert, after, revision + 1)
+        return None
+
+    async def finish(self, claimed: Claimed, error: str | None) -> Delivery:
+        """Record an attempt: delivered, to be tried again, or given up."""
+        before, now = claimed.delivery, self._store.now()
+        if error is None:
+            after = replace(before, state="delivered", at=now, error=None)
+        elif now - before.raised_at >= GIVE_UP_AFTER:
+            after = replace(before, state="abandoned", at=now, error=error)
+        else:
+            pause = min(RETRY_FIRST << min(before.attempts - 1, 32), RETRY_MAX)
+            after = replace(before, at=now + pause, error=error)
+        await self._move(before, after, claimed.revision)
+        return after
+
+    async def tidy(self, webhooks: Collection[str]) -> None:
+        """Give up on webhooks that left the config long ago, and drop old alerts."""
+        now = self._store.now()
+        async for mark in all_marks(self._store, _DUE):
+            _, webhook, _, serial = layout.parts(mark)
+            orphan = webhook not in webhooks and serial < first_id_at(now - GIVE_UP_AFTER)
+            if orphan and (found := await self._read(mark)):
+                error = "is no longer in the config"
+                after = replace(found.delivery, state="abandoned", at=now, error=error)
+                await self._move(found.delivery, after, found.revision)
+        span = Span(_LOG, before=_LOG + first_id_at(now - KEPT_FOR), limit=PAGE)
+        while page := await self._store.scan_docs(span):
+            dropped = []
+            for alert, deliveries in await _with_deliveries(self._store, page):
+                if all(each.state != "pending" for each in deliveries):
+                    dropped.append(_LOG + alert.serial)
+                    dropped += (_key(alert.serial, webhook) for webhook in alert.webhooks)
+                    if alert.finding.lapses is not None and alert.finding.lapses <= now:
+                        dropped.append(_SEEN + alert.id)
+            await self._store.apply(Change(drop_docs=dropped))
+            span = span._replace(after=page[-1][0])
+
+    async def _read(self, mark: str) -> Claimed | None:
+        """What a mark in a queue stands for, unless another process has moved it since."""
+        _, webhook, _, serial = layout.parts(mark)
+        key = _key(serial, webhook)
+        docs, _ = await self._store.read([key, _LOG + serial])
+        if len(docs) < 2:
+            return None
+        delivery = _decode_delivery(docs[key].body)
+        if delivery.state != "pending" or _due(delivery) != mark:
+            return None
+        return Claimed(_decode_alert(docs[_LOG + serial].body), delivery, docs[key].revision)
+
+    async def _move(self, before: Delivery, after: Delivery, revision: int) -> bool:
+        pending = after.state == "pending"
+        change = Change(
+            puts=[Put(_key(after.serial, after.webhook), revision, encode(after))],
+            marks=[_due(after)] if pending else [],
+            drop_marks=[] if pending and after.at == before.at else [_due(before)],
+            postings=[] if pending else [Posting([_PENDING], [(_PENDING_SLOT, -1)])],
+        )
+        return (await self._store.apply(change)).status == "ok"
+
+
+async def pending_count(store: Store) -> int:
+    """How many deliveries are still owed: one for each alert and webhook."""
+    return (await store.read(sums=[_PENDING]))[1][_PENDING][_PENDING_SLOT]
+
+
+async def list_alerts(
+    store: Store,
+    cursor: str | None = None,
+    limit: int = PAGE_DEFAULT,
+    kind: str | None = None,
+    newest_first: bool = False,
+) -> Page[View]:
+    """Alerts as a webhook gets them, each with how its deliveries stand."""
+    found: list[tuple[Alert, list[Delivery]]] = []
+    size = PAGE if kind else min(limit + 1, PAGE)
+    for _ in range(0, _LOOKED_AT_MAX, size):
+        page = await store.scan_docs(id_span(_LOG, cursor, size, newest_first))
+        read = await _with_deliveries(store, page)
+        found += (each for each in read if kind in (None, each[0].finding.kind))
+        cursor = read[-1][0].serial if len(page) == size else None
+        if len(found) > limit:
+            found, cursor = found[:limit], found[limit - 1][0].serial
+            break
+        if cursor is None:
+            break
+    views = [
+        {**alert_view(alert), "deliveries": [_delivery_view(each) for each in deliveries]}
+        for alert, deliveries in found
+    ]
+    return Page(views, cursor)
+
+
+def alert_view(alert: Alert) -> View:
+    finding = alert.finding
+    return {"id": alert.id, "kind": finding.kind, "at": iso(finding.at), **finding.details}
+
+
+def _delivery_view(delivery: Delivery) -> View:
+    pending = delivery.state == "pending"
+    return {
+        "webhook": delivery.webhook,
+        "state": delivery.state,
+        "attempts": delivery.attempts,
+        "error": delivery.error,
+        "next_attempt_at": iso(delivery.at) if pending else None,
+        "ended_at": None if pending else iso(delivery.at),
+    }
+
+
+async def _with_deliveries(
+    store: Store, page: Sequence[tuple[str, Doc]]
+) -> list[tuple[Alert, list[Delivery]]]:
+    alerts = [_decode_alert(doc.body) for _, doc in page]
+    keys = [[_key(alert.serial, webhook) for webhook in alert.webhooks] for alert in alerts]
+    docs, _ = await store.read([key for own in keys for key in own])
+    return [
+        (alert, [_decode_delivery(docs[key].body) for key in own if key in docs])
+        for alert, own in zip(alerts, keys, strict=True)
+    ]
+
+
+def _key(serial: str, webhook: str) -> str:
+    return f"{_DELIVERY}{serial}\t{webhook}"
+
+
+def _due(delivery: Delivery) -> str:
+    return f"{_DUE}{delivery.webhook}\t{first_id_at(delivery.at)}\t{delivery.serial}"
