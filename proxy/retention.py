@@ -1,7 +1,37 @@
+"""Keep to `retention.days`, beside the calls."""
+
+import asyncio
+import logging
+from typing import Final
+
 from aiohttp import web
 
+from ledger.errors import BadRequest
+from ledger.history.retention import retain, take_turn
+from ledger.stores.base import StoreError
 from proxy.daemon import Daemon
+
+log = logging.getLogger("threebooks")
+
+_LOOK_SECONDS: Final = 5
 
 
 def install(daemon: Daemon, app: web.Application) -> None:
-    pass
+    daemon.spawn(_keep(daemon))
+
+
+async def _keep(daemon: Daemon) -> None:
+    store, failure = daemon.ledger.store, None
+    while True:
+        days = daemon.settings.retention.days
+        directory = daemon.settings.retention.archive_dir or daemon.settings.data_dir / "archive"
+        try:
+            if days is not None and (until := await take_turn(store)):
+                moved = await retain(store, days, directory, until)
+                if moved["calls"]:
+                    log.info("Moved %d old calls to %s", moved["calls"], directory)
+                failure = None
+        except (StoreError, BadRequest, OSError) as error:
+            if failure != (failure := str(error)):
+                log.error("Cannot archive old calls, so they stay in the ledger: %s", error)
+        await asyncio.sleep(_LOOK_SECONDS)

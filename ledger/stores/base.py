@@ -10,9 +10,12 @@ A store keeps five things, the first four ordered by the UTF-8 bytes of their ke
 """
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Final, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Final, Literal, NamedTuple, Protocol
 
 from msgspec import Struct
+
+if TYPE_CHECKING:
+    from ledger.stores.image import Image, Progress
 
 #: Raised with any change to what a store holds or to `ledger.records`, along with a migration.
 FORMAT_VERSION: Final = 1
@@ -149,6 +152,9 @@ class Store(Protocol):
 
     async def scan_marks(self, span: Span) -> list[str]: ...
 
+    async def marks_under(self, prefixes: Sequence[str], limit: int) -> list[list[str]]:
+        """The first marks that begin with each prefix."""
+
     async def scan_docs(self, span: Span) -> list[tuple[str, Doc]]: ...
 
     async def scan_sums(self, span: Span) -> list[tuple[str, Row]]: ...
@@ -158,6 +164,15 @@ class Store(Protocol):
 
     async def leases(self, before: int, limit: int) -> list[tuple[str, int]]:
         """The (call id, expiry) of leases that expire before that time, soonest first."""
+
+    async def snapshot(self, progress: "Progress") -> "Image":
+        """Everything, as of one moment, while others write on. No timeout bounds the whole."""
+
+    async def restore(self, image: "Image", token: str, progress: "Progress") -> None:
+        """Fill a store that has no call, mark or sum. Nobody can use a part of the result.
+
+        If it is interrupted, a call with the same token finishes it. No timeout bounds the whole.
+        """
 
     async def health(self) -> Health:
         """Make a round trip, which also checks the format version and sets the clock."""

@@ -11,6 +11,7 @@ from typing import Any, Final, TypeVar
 
 from redis import exceptions
 
+from ledger.stores import redis_copy
 from ledger.stores.base import (
     EMPTY_ROW,
     FORMAT_VERSION,
@@ -25,12 +26,13 @@ from ledger.stores.base import (
     StoreUnavailable,
 )
 from ledger.stores.batching import BatchQueue, Waiting, answer, fail
+from ledger.stores.image import Image, Progress
 from ledger.stores.redis_health import examine
 from ledger.stores.redis_lane import Lane, NotRun, Script, ServerClock
-from ledger.stores.redis_layout import Layout, PackedBatch, decode_rows
+from ledger.stores.redis_layout import Layout, PackedBatch, check_stamp, decode_rows
 from ledger.stores.redis_locator import Locator, command
 from ledger.stores.redis_url import parse_redis_url
-from ledger.stores.rules import OVERFLOW_MESSAGE, POINT_READ_KEYS_MAX, byte_range, check_format
+from ledger.stores.rules import OVERFLOW_MESSAGE, POINT_READ_KEYS_MAX, byte_range
 
 #: Redis does nothing else while a script runs, so long lists of keys are sent in pieces.
 KEYS_PER_SCRIPT_MAX: Final = 500
@@ -38,9 +40,10 @@ KEYS_PER_SCRIPT_MAX: Final = 500
 WAIT_SHARE: Final = 0.8
 
 _GREET: Final = Script("greet")
-_APPLY: Final = Script("rows", "exact", "apply")
+_APPLY: Final = Script("rows", "exact", "preserve", "apply")
 _READ: Final = Script("rows", "read")
 _ENTRIES: Final = Script("entries")
+_MARKS: Final = Script("marks")
 _RENEW: Final = Script("renew")
 
 Result = TypeVar("Result")
@@ -118,6 +121,15 @@ class RedisStore:
     async def scan_marks(self, span: Span) -> list[str]:
         return await self._ask(self._report_lane, partial(_page, self._layout.marks, span))
 
+    async def marks_under(self, prefixes: Sequence[str], limit: int) -> list[list[str]]:
+        async def fetch(connection: Any) -> list[list[str]]:
+            found: list[list[bytes]] = []
+            for piece in _pieces(prefixes):
+                found += await _MARKS(connection, [self._layout.marks], limit, *piece)
+            return [[mark.decode() for mark in marks] for marks in found]
+
+        return await self._ask(self._report_lane, fetch)
+
     async def scan_docs(self, span: Span) -> list[tuple[str, Doc]]:
         async def fetch(keys: list[str], connection: Any) -> dict[str, Doc]:
             return (await self._fetch(keys, (), connection))[0]
@@ -144,6 +156,19 @@ class RedisStore:
             lambda connection: command(connection, *words, "LIMIT", 0, max(limit, 0)),
         )
         return [(flat[i].decode(), int(float(flat[i + 1]))) for i in range(0, len(flat), 2)]
+
+    async def snapshot(self, progress: Progress) -> Image:
+        ask = partial(self._ask, self._report_lane)
+        return await redis_copy.snapshot(self, self._layout, ask, progress)
+
+    async def restore(self, image: Image, token: str, progress: Progress) -> None:
+        # The usual greeting would refuse the ledger that an interrupted import has left.
+        lane = Lane(self._locator, lambda connection: command(connection, "PING"))
+        try:
+            ask = partial(self._ask, lane)
+            await redis_copy.restore(self.location, self._layout, ask, image, token, progress)
+        finally:
+            await lane.close()
 
     async def health(self) -> Health:
         async def check(connection: Any) -> Health:
@@ -173,15 +198,7 @@ class RedisStore:
         sent = self._server_clock.ticks()
         now, version = await _GREET(connection, self._layout.fixed, FORMAT_VERSION)
         self._server_clock.observe(now, sent)
-        self._check_format(version)
-
-    def _check_format(self, version: bytes) -> None:
-        if not version.isdigit():
-            raise StoreError(
-                f"the keys under this store's name at {self.location} are not a threebooks "
-                "ledger; choose another store.name"
-            )
-        check_format(int(version), self.location)
+        check_stamp(version, self.location)
 
     async def _flush_changes(self) -> None:
         try:
@@ -203,13 +220,18 @@ class RedisStore:
         server_deadline = clock.now() + int((deadline - self._loop.time()) * 1_000_000)
         sent = clock.ticks()
         now, verdict, *details = await _APPLY(
-            connection, batch.keys, FORMAT_VERSION, server_deadline, batch.payload
+            connection,
+            batch.keys,
+            FORMAT_VERSION,
+            server_deadline,
+            batch.payload,
+            self._wait_replicas,
         )
         clock.observe(now, sent)
         if verdict == b"late":
             raise NotRun("the change reached it too late")
         if verdict == b"format":
-            self._check_format(details[0])
+            check_stamp(details[0], self.location)
         if verdict != b"ok":
             raise UnfitRequest(
                 OVERFLOW_MESSAGE if verdict == b"overflow" else "it names no such slot"

@@ -6,13 +6,32 @@ from typing import Any, Final, NamedTuple
 
 import msgspec
 
-from ledger.stores.base import EMPTY_ROW, Applied, Change, Row, StoreError
+from ledger.stores.base import EMPTY_ROW, Applied, Change, Row, StoreError, StoreUnavailable
+from ledger.stores.rules import check_format
+
+#: With an import's token, this stands in place of the format version until the import ends.
+IMPORTING: Final = "importing "
 
 _APPLIED: Final = -1
 _CONFLICT: Final = -2
 
 _encode: Final = msgspec.msgpack.Encoder(enc_hook=list).encode
 decode_rows: Final = msgspec.json.Decoder(list[Row | None]).decode
+
+
+def check_stamp(stamp: bytes, location: str) -> None:
+    """Raise unless the format key says that this is a whole ledger, which we can read."""
+    if stamp.startswith(IMPORTING.encode()):
+        raise StoreUnavailable(
+            f"an import into the ledger at {location} has not finished; if it was interrupted, "
+            "run `threebooks import` again with the same file"
+        )
+    if not stamp.isdigit():
+        raise StoreError(
+            f"the keys under this store's name at {location} are not a threebooks "
+            "ledger; choose another store.name"
+        )
+    check_format(int(stamp), location)
 
 
 class PackedBatch(NamedTuple):
@@ -42,11 +61,12 @@ class Layout:
         self.revisions = prefix + "revisions"
         self.bodies = prefix + "bodies"
         self.sums = prefix + "sums"
+        self.before = prefix + "before"
         self.row_prefix = prefix + "sum:"
         self.call_prefix = prefix + "call:"
         #: In the order in which apply.lua names them.
         self.fixed = [prefix + "format", self.calls, self.leases, self.marks]
-        self.fixed += [self.docs, self.revisions, self.bodies, self.sums]
+        self.fixed += [self.docs, self.revisions, self.bodies, self.sums, self.before]
 
     def pack(self, changes: Sequence[Change]) -> PackedBatch:
         """Redis's MessagePack has no binary type and its arrays no nil: hence text, and False."""

@@ -27,6 +27,13 @@ def byte_range(span: Span) -> tuple[bytes, bytes]:
     return low, high
 
 
+def occupied(location: str) -> StoreError:
+    return StoreError(
+        f"the ledger at {location} is not empty, and an import never merges; "
+        "choose another --data-dir, store.url or store.name"
+    )
+
+
 def check_format(version: int, location: str) -> None:
     if version > FORMAT_VERSION:
         raise StoreError(

@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Final, Literal, TypeVar
 
-from ledger.stores import sqlite_file
+from ledger.stores import sqlite_copy, sqlite_file
 from ledger.stores.base import (
     Applied,
     Change,
@@ -29,6 +29,7 @@ from ledger.stores.base import (
     StoreUnavailable,
 )
 from ledger.stores.batching import BatchQueue, Waiting, answer, fail
+from ledger.stores.image import Image, Progress
 from ledger.stores.rules import POINT_READ_KEYS_MAX, byte_range, host_clock
 from ledger.stores.sqlite_batch import Batch, Cache, decode_row, select_doc, select_row
 
@@ -106,6 +107,17 @@ class SqliteStore:
     async def scan_marks(self, span: Span) -> list[str]:
         return [key for (key,) in await self._scan("key", "marks", "key", span)]
 
+    async def marks_under(self, prefixes: Sequence[str], limit: int) -> list[list[str]]:
+        query = (
+            "SELECT key FROM marks WHERE key >= CAST(? AS TEXT) AND key < CAST(? AS TEXT)"
+            " ORDER BY key LIMIT ?"
+        )
+        ranges = [(*byte_range(Span(prefix)), limit) for prefix in prefixes]
+        # A thread would wait for the interpreter's lock once for each prefix.
+        return await self._on_loop(
+            lambda cursor: [[key for (key,) in cursor.execute(query, each)] for each in ranges]
+        )
+
     async def scan_docs(self, span: Span) -> list[tuple[str, Doc]]:
         found = await self._scan("key, revision, body", "docs", "key", span)
         return [(key, Doc(revision, body)) for key, revision, body in found]
@@ -125,6 +137,12 @@ class SqliteStore:
         return await self._in_thread(
             lambda cursor: cursor.execute(query, (before, max(limit, 0))).fetchall()
         )
+
+    async def snapshot(self, progress: Progress) -> Image:
+        return sqlite_copy.snapshot(self._path, self.now())
+
+    async def restore(self, image: Image, token: str, progress: Progress) -> None:
+        sqlite_copy.restore(self._path, image, progress)
 
     async def health(self) -> Health:
         query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"

@@ -23,7 +23,7 @@ OPEN_WAIT_SECONDS: Final = 5.0
 
 # Entries are too large for an index page, so they alone keep a rowid. Leases need no index by
 # time, as there is only one for each call in flight.
-_SCHEMA: Final = (
+TABLES: Final = (
     "CREATE TABLE entries (call_id TEXT NOT NULL, position INTEGER NOT NULL, body BLOB NOT NULL,"
     " PRIMARY KEY (call_id, position))",
     "CREATE TABLE docs (key TEXT PRIMARY KEY, revision INTEGER NOT NULL, body BLOB NOT NULL)"
@@ -31,6 +31,9 @@ _SCHEMA: Final = (
     "CREATE TABLE marks (key TEXT PRIMARY KEY) WITHOUT ROWID",
     "CREATE TABLE sums (key TEXT PRIMARY KEY, slots BLOB NOT NULL) WITHOUT ROWID",
     "CREATE TABLE leases (call_id TEXT PRIMARY KEY, expires INTEGER NOT NULL) WITHOUT ROWID",
+)
+_SCHEMA: Final = (
+    *TABLES,
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )

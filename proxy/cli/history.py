@@ -1,3 +1,279 @@
+"""`threebooks export`, `import`, `archive` and `audit`."""
+
+import asyncio
+import io
+import os
+import sqlite3
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, BinaryIO, Final, TypeVar, cast
+
 import typer
 
+from ledger.errors import BadRequest
+from ledger.stores.base import Store, StoreError
+from proxy.cli.common import AsJson, Config, DataDir, print_json, settings_for_store
+
+if TYPE_CHECKING:
+    from ledger.history.audit import Audit
+    from proxy.settings import Settings
+
 app = typer.Typer()
+
+Result = TypeVar("Result")
+FromArchive = Annotated[
+    Path | None, typer.Option("--archive", metavar="FILE", help="Read this archive instead.")
+]
+
+_STORE_SECONDS: Final = 15
+_TERMINAL_SECONDS: Final = 0.25
+_LOG_SECONDS: Final = 5.0
+_DIFFERENCES_SHOWN: Final = 50
+
+
+class Format(StrEnum):
+    JSONL = "jsonl"
+    CSV = "csv"
+
+
+@app.command()
+def export(
+    to: Annotated[
+        Path | None, typer.Option("--to", metavar="FILE", help="Instead of standard output.")
+    ] = None,
+    form: Annotated[
+        Format,
+        typer.Option(
+            "--format", case_sensitive=False, help="jsonl can be imported; csv is a row per call."
+        ),
+    ] = Format.JSONL,
+    archive: FromArchive = None,
+    config: Config = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Write out the whole ledger, as of one moment."""
+    from ledger.history import exports, sheet
+
+    settings = settings_for_store(config, data_dir)
+
+    async def work(store: Store, progress: _Progress) -> int:
+        if archive is None:
+            await _book_waiting(store, settings)
+        with _output(to) as output, closing(await store.snapshot(progress)) as image:
+            if form is Format.JSONL:
+                return exports.write(image, output, progress)["call"]
+            # Without the byte order mark, Excel takes UTF-8 for the local code page.
+            text = io.TextIOWrapper(output, "utf-8-sig", newline="")
+            count = sheet.write(image, text, progress)
+            text.detach()
+            return count
+
+    calls = _run(settings, work, archive)
+    print(f"Exported {_counted(calls, 'call')}{f' to {to}' if to else ''}.", file=sys.stderr)
+
+
+@app.command("import")
+def import_(
+    file: Annotated[Path, typer.Argument(help="An export, or - for standard input.")],
+    config: Config = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Fill an empty ledger from an export."""
+    from ledger.history import exports
+
+    settings, piped = settings_for_store(config, data_dir), str(file) == "-"
+    with _Progress() as progress, open(sys.stdin.fileno() if piped else file, "rb") as source:
+        found = exports.read(source, "The input" if piped else str(file), progress)
+
+    async def work(store: Store, progress: _Progress) -> str:
+        await exports.load(store, found, progress)
+        return store.location
+
+    with closing(found.image):
+        location = _run(settings, work, may_be_new=True)
+    print(f"Imported {_counted(found.counts['call'], 'call')} into {location}.")
+
+
+@app.command()
+def archive(
+    before: Annotated[
+        str, typer.Option(metavar="DATE", help="Calls that began before this date or time (UTC).")
+    ],
+    to: Annotated[Path, typer.Option(metavar="FILE", help="A new archive, or one to add to.")],
+    as_json: AsJson = False,
+    config: Config = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Move old finished calls to a SQLite file. Balances and totals stay."""
+    from ledger.history.archive import Archiver
+    from ledger.ids import parse_time
+
+    settings, cutoff = settings_for_store(config, data_dir), parse_time(before, "--before")
+    wording = {
+        "calls": "calls moved",
+        "events": "events moved",
+        "waits": "tries to go on, as a move to another file has not ended",
+    }
+
+    async def work(store: Store, progress: _Progress) -> Counter[str]:
+        await _book_waiting(store, settings)
+        moved = Counter[str]()
+        async for counts in Archiver(store, to, min(cutoff, store.now())).pages():
+            moved += counts
+            for name in wording.keys() & +counts:
+                progress(wording[name], counts[name])
+        return moved
+
+    moved = _run(settings, work)
+    calls, events, left = moved["calls"], moved["events"], moved["left"]
+    if as_json:
+        print_json({"file": str(to), "calls": calls, "events": events, "unfinished_calls": left})
+        return
+    print(f"Moved {_counted(calls, 'call')} and {_counted(events, 'event')} to {to}.")
+    if left:
+        print(f"Left in the ledger: {_counted(left, 'held or unconfirmed call')}.")
+
+
+@app.command()
+def audit(
+    as_json: AsJson = False,
+    archive: FromArchive = None,
+    config: Config = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Recompute every balance, total and index from the entries. Exits 1 on a difference."""
+    from msgspec.structs import asdict
+
+    from ledger.history.audit import audit as recompute
+
+    async def work(store: Store, progress: _Progress) -> "Audit":
+        with closing(await store.snapshot(progress)) as image:
+            return recompute(image, progress)
+
+    result = _run(settings_for_store(config, data_dir), work, archive)
+    if as_json:
+        print_json({"clean": not result.difference_count, **asdict(result)})
+    else:
+        _print_audit(result)
+    if result.difference_count:
+        raise typer.Exit(1)
+
+
+def _print_audit(result: "Audit") -> None:
+    checked = ", ".join(_counted(count, what[:-1]) for what, count in result.checked.items())
+    print(f"Checked {checked}.")
+    for each in result.differences[:_DIFFERENCES_SHOWN]:
+        name = " ".join(part for part in (*each.key, each.field) if part)
+        line = f"{each.kind}: {name}: expected {each.expected}, found {each.observed}"
+        print("".join(letter if letter.isprintable() else "?" for letter in line))
+    if result.expired_lease_count:
+        print(
+            f"{_counted(result.expired_lease_count, 'held call')} with an expired lease, such as "
+            f"{result.expired_leases[0]}: the next daemon to run will book that as unconfirmed."
+        )
+    more = " --json lists more." if result.difference_count > _DIFFERENCES_SHOWN else ""
+    found = f"{_counted(result.difference_count, 'difference')}.{more}"
+    print(found if result.difference_count else "The books add up.")
+
+
+class _Progress:
+    """A running count on standard error, once a job has taken a while."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[str]()
+        self._terminal = sys.stderr.isatty()
+        self._pause = _TERMINAL_SECONDS if self._terminal else _LOG_SECONDS
+        self._next = time.monotonic() + self._pause
+
+    def __call__(self, what: str, count: int) -> None:
+        self._counts[what] += count
+        if (now := time.monotonic()) >= self._next:
+            self._next = now + self._pause
+            line = f"{self._counts[what]:,} {what}"
+            sys.stderr.write(f"\r\x1b[K{line}" if self._terminal else f"{line}\n")
+            sys.stderr.flush()
+
+    def __enter__(self) -> "_Progress":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Clear the line, and put a file's failure in a user's terms."""
+        if self._terminal:
+            sys.stderr.write("\r\x1b[K")
+        if isinstance(error, sqlite3.Error):
+            raise StoreError(f"cannot read the ledger or keep a copy in TMPDIR: {error}") from error
+        if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
+            raise BadRequest(f"Cannot use {error.filename or 'the file'}: {error.strerror}.")
+
+
+def _run(
+    settings: "Settings",
+    work: Callable[[Store, _Progress], Awaitable[Result]],
+    archive: Path | None = None,
+    may_be_new: bool = False,
+) -> Result:
+    from ledger.stores import SQLITE_FILE_NAME, open_sqlite_file
+    from proxy.home import store_of
+
+    default = settings.data_dir / SQLITE_FILE_NAME
+    if not (may_be_new or archive or settings.store.url or default.exists()):
+        raise StoreError(f"there is no ledger at {default}")
+
+    async def run() -> Result:
+        if archive is None:
+            store = store_of(settings, _STORE_SECONDS)
+        else:
+            store = open_sqlite_file(archive, read_only=True)
+        try:
+            with _Progress() as progress:
+                if not may_be_new:
+                    await store.health()
+                return await work(store, progress)
+        finally:
+            await store.close()
+
+    return asyncio.run(run())
+
+
+async def _book_waiting(store: Store, settings: "Settings") -> None:
+    """A store that is full cannot take them, and that is just when it must be emptied."""
+    from ledger.ledger import Ledger
+
+    ledger = Ledger(store, settings.policy(), settings.data_dir)
+    try:
+        await ledger.catch_up()
+    except StoreError as error:
+        waiting = ledger.books.spool.count()
+        print(f"Going on without {waiting:,} entries that wait on disk: {error}", file=sys.stderr)
+
+
+@contextmanager
+def _output(path: Path | None) -> Iterator[BinaryIO]:
+    """A private file that appears only when it is whole, and replaces nothing."""
+    if path is None:
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+        return
+    if os.path.lexists(path):
+        raise BadRequest(f"{path} exists. Remove it first, or name another file.", "to")
+    if not path.parent.is_dir():
+        raise BadRequest(f"There is no directory {path.parent}.", "to")
+    descriptor, draft = tempfile.mkstemp(".partial", f"{path.name}.", path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            yield cast(BinaryIO, file)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

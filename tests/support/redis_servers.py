@@ -5,7 +5,6 @@ Each starts on `start()` or on entering a `with` block.
 
 import shutil
 import signal
-import socket
 import subprocess
 import time
 from contextlib import suppress
@@ -15,21 +14,11 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from tests.support.daemon import free_port
+
 HOST = "127.0.0.1"
 WAIT_SECONDS = 30
 SLOTS = 16384
-
-_ports_given = set()
-
-
-def free_port():
-    while True:
-        with socket.socket() as probe:
-            probe.bind((HOST, 0))
-            port = probe.getsockname()[1]
-        if port not in _ports_given:
-            _ports_given.add(port)
-            return port
 
 
 def wait_until(condition, what):

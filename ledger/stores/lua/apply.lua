@@ -3,9 +3,11 @@
 -- write. Returns the time, a verdict, and for "ok" an outcome for each change and the rows.
 local format_key, calls_key, leases_key, marks_key = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local docs_key, revisions_key, bodies_key, sums_key = KEYS[5], KEYS[6], KEYS[7], KEYS[8]
-local FIRST_ROW = 9 -- then a key for each of row_names, then one for each of call_ids
+local before_key = KEYS[9]
+local FIRST_ROW = 10 -- then a key for each of row_names, then one for each of call_ids
 local version, deadline = ARGV[1], tonumber(ARGV[2])
 local row_names, call_ids, changes = unpack(cmsgpack.unpack(ARGV[3]))
+local awaits_replicas = ARGV[4] ~= '0'
 local APPLIED, CONFLICT = -1, -2 -- any other outcome is the position of a bound
 local ARGUMENTS_MAX = 1000
 
@@ -157,6 +159,19 @@ local function index(key, name, present, score)
 end
 
 if not stored_version then call('SET', format_key, version) end
+if call('EXISTS', before_key) == 1 then
+  preserve(before_key, 'c', calls, function(_, state)
+    return cmsgpack.pack(call('LRANGE', state.key, 0, -1))
+  end)
+  preserve(before_key, 's', rows, function(_, row)
+    local values, exists = read_row(row.key)
+    return exists and '[[' .. table.concat(values, ',') .. ']]' or '[null]'
+  end)
+  preserve(before_key, 'd', bodies, function(name)
+    return cmsgpack.pack({call('HGET', revisions_key, name), call('HGET', bodies_key, name)})
+  end)
+  preserve(before_key, 'm', marks, function(name) return call('ZSCORE', marks_key, name) or '' end)
+end
 for id, state in pairs(calls) do
   if state.dropped then call('DEL', state.key) end
   if state.dropped or state.created then index(calls_key, id, state.created) end
@@ -185,4 +200,6 @@ for name, present in pairs(marks) do index(marks_key, name, present) end
 for _, command in ipairs({'ZADD', 'HSET', 'ZREM', 'HDEL'}) do
   for key, arguments in pairs(gathered[command]) do send(command, key, arguments) end
 end
+-- WAIT covers only what came before this connection's last write, and a batch may have none.
+if awaits_replicas then call('SET', format_key, version) end
 return {now, 'ok', outcomes, rows_as_json(FIRST_ROW, FIRST_ROW + #row_names - 1)}

@@ -1,0 +1,1 @@
+"""The ledger as a whole: export, import, archive and audit."""

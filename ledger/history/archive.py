@@ -1,0 +1,124 @@
+"""Move old calls and events into an archive.
+
+A page of calls moves in three steps: it is promised to one file in the live ledger's register,
+copied there, and then removed along with the promise. Any run that finds a promise keeps it first.
+So runs may die at any point, or overlap, and each call still ends up in exactly one place.
+"""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Final
+
+from ledger import layout
+from ledger.amounts import SECOND
+from ledger.errors import BadRequest
+from ledger.events import Event, decode_event
+from ledger.history import archive_file, footprints, register, removal
+from ledger.history.archive_file import Parcel
+from ledger.history.register import Move, Register
+from ledger.ids import first_id_at
+from ledger.paging import read_calls
+from ledger.records import Call
+from ledger.stores.base import Change, Span, Store
+
+log = logging.getLogger("threebooks")
+
+PAGE: Final = 200
+#: A promise to a file that is out of reach, as on another machine, is left alone for this long.
+PROMISE_SECONDS: Final = 120
+_PROMISE_RETRY_SECONDS: Final = 0.5
+_FINISHED: Final = frozenset({"settled", "released", "resolved", "refused"})
+
+
+class Archiver:
+    """Moves what began from `since` and before `before` to the file at `path`."""
+
+    def __init__(self, store: Store, path: Path, before: int, since: int = 0, page: int = PAGE):
+        self._store = store
+        self._path = path.resolve()
+        self._range = (first_id_at(since), first_id_at(min(before, 2**56 - 1)))
+        self._page = page
+        if str(self._path) == store.location:
+            raise BadRequest(f"{path} is the live ledger. Name another file.", "to")
+
+    async def pages(self) -> AsyncIterator[Counter[str]]:
+        """Do the work, counting "calls" and "events" moved and calls "left" for each page."""
+        store, (after, before) = self._store, self._range
+        while True:
+            revision, known = await register.read(store)
+            if known.moving is not None:
+                yield await self._keep_promise(revision, known, known.moving)
+            elif ids := await store.scan_calls(Span("", after, before, self._page)):
+                calls = await read_calls(store, ids)
+                if finished := [call for call in calls if call.state in _FINISHED]:
+                    moved = await self._move(revision, known, finished)
+                    if moved is None:
+                        continue
+                    yield moved
+                after = ids[-1]
+                yield Counter(left=len(calls) - len(finished))
+            else:
+                break
+        after, before = (layout.EVENTS + bound for bound in self._range)
+        while docs := await store.scan_docs(Span(layout.EVENTS, after, before, self._page)):
+            events = [decode_event(doc.body) for _, doc in docs]
+            yield await self._move_events([event for event in events if not _still_read(event)])
+            after = docs[-1][0]
+
+    async def _move(self, revision: int, known: Register, calls: list[Call]) -> Counter[str] | None:
+        """None means that something changed meanwhile, and the page should be looked at again."""
+        ids = tuple(call.id for call in calls)
+        move = Move(str(self._path), await self._prepare(), ids, self._store.now())
+        known = known.beginning(move)
+        if (await self._store.apply(Change(puts=[known.put(revision)]))).status != "ok":
+            return None
+        return await self._deliver(revision + 1, known, self._path, calls)
+
+    async def _keep_promise(self, revision: int, known: Register, move: Move) -> Counter[str]:
+        store = self._store
+        for path in (self._path, Path(move.path)):
+            if await archive_file.identity_of(path) == move.identity:
+                calls = await read_calls(store, move.call_ids)
+                return await self._deliver(revision, known, path, calls) or Counter()
+        if store.now() < move.at + PROMISE_SECONDS * SECOND:
+            await asyncio.sleep(_PROMISE_RETRY_SECONDS)
+            return Counter(waits=1)
+        log.warning(
+            "A move to %s was interrupted, and that file is out of reach. It may hold copies of "
+            "calls %s to %s, which are still in the ledger.",
+            *(move.path, move.call_ids[0], move.call_ids[-1]),
+        )
+        await store.apply(Change(puts=[Register(known.files).put(revision)]))
+        return Counter()
+
+    async def _deliver(
+        self, revision: int, known: Register, path: Path, calls: list[Call]
+    ) -> Counter[str] | None:
+        parcel, change = await removal.plan(self._store, calls, Register(known.files).put(revision))
+        await archive_file.add(path, parcel)
+        if (await self._store.apply(change)).status != "ok":
+            return None
+        return Counter(calls=len(calls), events=len(parcel.events))
+
+    async def _move_events(self, events: list[Event]) -> Counter[str]:
+        if events:
+            await self._prepare()
+            keys = [layout.task_key(e.scope, e.task) for e in events if e.scope and e.task]
+            tasks = [task for _, task in (await removal.read_tasks(self._store, keys)).values()]
+            await archive_file.add(self._path, Parcel((), events, tasks))
+            marks = [mark for event in events for mark in footprints.of_event(event)]
+            await self._store.apply(Change(drop_docs=[e.put.key for e in events], drop_marks=marks))
+        return Counter(events=len(events))
+
+    async def _prepare(self) -> str:
+        """Asked again for each page, since the file may have been moved away meanwhile."""
+        return await archive_file.prepare(self._path)
+
+
+def _still_read(event: Event) -> bool:
+    """A later verdict may overturn an assumption on which this one accepted its task."""
+    details = event.details
+    return event.kind == "verdict" and bool(details.get("accepted") and details.get("assumptions"))

@@ -1,0 +1,199 @@
+"""Work out every balance, total and index again from the entries, and compare."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from heapq import merge
+from itertools import groupby
+from operator import itemgetter
+from typing import Final, Literal
+
+from msgspec import DecodeError, Struct, field, json
+
+from ledger import layout
+from ledger.accounts import HELD, SPENT, UNCONFIRMED
+from ledger.amounts import Amounts, format_usd
+from ledger.changes import FOLLOWS
+from ledger.events import decode_event
+from ledger.history import footprints
+from ledger.history.footprints import CARRIED
+from ledger.records import Call, State, decode_call
+from ledger.stores.base import EMPTY_ROW, WIDTH, Row
+from ledger.stores.image import Image, Progress, scratch_database
+from ledger.tasks import decode_task
+from ledger.totals import Totals
+
+#: Differences past this many are only counted. So are expired leases.
+LISTED_MAX: Final = 1_000
+_ROWS_IN_MEMORY_MAX: Final = 20_000
+
+_SUMS: Final = (layout.BALANCES, layout.DAY_TOTALS, layout.TASK_TOTALS)
+_INDEXES: Final = (
+    *(layout.TASK_CALLS, layout.WITH_GAPS, layout.UNCONFIRMED, layout.NEW_TASKS),
+    *(layout.PAUSED, layout.CHILDREN, layout.TASK_EVENTS),
+)
+_BALANCE_FIELDS: Final = {
+    first + offset: f"{group}.{name}"
+    for group, first in (("spent", SPENT), ("held", HELD), ("unconfirmed", UNCONFIRMED))
+    for offset, name in enumerate(Amounts._fields)
+}
+_TOTAL_FIELDS: Final = dict(enumerate(Totals._fields, 1))
+
+Kind = Literal["balance", "total", "index", "lease", "entry", "task"]
+
+
+class Difference(Struct, frozen=True):
+    kind: Kind
+    #: The parts of the store's key, or a call's id.
+    key: list[str]
+    field: str | None
+    #: What the entries give, and what the store has.
+    expected: str | int
+    observed: str | int
+
+
+class Audit(Struct):
+    checked: Counter[str] = field(default_factory=Counter)
+    difference_count: int = 0
+    differences: list[Difference] = field(default_factory=list)
+    #: Held calls that nobody is renewing. Their books add up, so they are no difference.
+    expired_lease_count: int = 0
+    expired_leases: list[str] = field(default_factory=list)
+
+
+def audit(image: Image, progress: Progress) -> Audit:
+    with closing(_Auditor(image, progress)) as auditor:
+        auditor.read_calls()
+        auditor.read_docs()
+        auditor.compare_sums()
+        auditor.compare_marks()
+        return auditor.result
+
+
+class _Auditor:
+    def __init__(self, image: Image, progress: Progress) -> None:
+        self.result = Audit(Counter(calls=0, tasks=0, events=0, balances=0, totals=0, marks=0))
+        self._image = image
+        self._progress = progress
+        # What is expected goes to disk, where SQLite sorts it for the comparison.
+        self._expected = scratch_database()
+        self._expected.execute("CREATE TABLE parts (key TEXT, slots BLOB)")
+        self._expected.execute("CREATE TABLE marks (key TEXT)")
+
+    def close(self) -> None:
+        self._expected.close()
+
+    def read_calls(self) -> None:
+        leases = dict(self._image.leases())
+        rows: dict[str, list[int]] = {}
+        for call_id, entries in self._image.calls():
+            self._count("calls")
+            try:
+                call = decode_call(entries)
+            except (DecodeError, UnicodeError) as error:
+                self._differ("entry", call_id, "a call", f"unreadable: {error}")
+                continue
+            self._check_call(call_id, call, leases.pop(call_id, None))
+            postings, marks = footprints.of_call(call)
+            footprints.add_up(postings, rows)
+            self._expect_marks(marks)
+            if len(rows) >= _ROWS_IN_MEMORY_MAX:
+                self._expect_sums(rows.items())
+                rows.clear()
+        self._expect_sums(rows.items())
+        for call_id in leases:
+            self._differ("lease", call_id, "absent", "present")
+
+    def read_docs(self) -> None:
+        for prefix, what in ((layout.TASKS, "tasks"), (layout.EVENTS, "events")):
+            for key, doc in self._image.docs(prefix):
+                self._count(what)
+                try:
+                    if prefix == layout.TASKS:
+                        self._expect_marks(footprints.of_task(decode_task(doc.body)))
+                    else:
+                        self._expect_marks(footprints.of_event(decode_event(doc.body)))
+                except (DecodeError, UnicodeError) as error:
+                    self._differ("entry", key, "a document", f"unreadable: {error}")
+
+    def compare_sums(self) -> None:
+        self._expect_sums(
+            (key.removeprefix(CARRIED), row)
+            for key, row in self._image.sums()
+            if key.startswith(CARRIED)
+        )
+        parts = self._expected.execute("SELECT key, slots FROM parts ORDER BY key")
+        expected = ((key, True, json.decode(slots)) for key, slots in parts)
+        stored = ((key, False, row) for key, row in self._image.sums() if key.startswith(_SUMS))
+        for key, group in groupby(merge(expected, stored, key=itemgetter(0)), itemgetter(0)):
+            total, observed = list(EMPTY_ROW), EMPTY_ROW
+            for _, is_part, row in group:
+                if is_part:
+                    total = [a + b for a, b in zip(total, row, strict=True)]
+                else:
+                    observed = row
+            self._compare_row(key, total, observed)
+
+    def compare_marks(self) -> None:
+        wanted = self._expected.execute("SELECT DISTINCT key FROM marks ORDER BY key")
+        expected = ((key, "present") for (key,) in wanted)
+        stored = ((key, "absent") for key in self._image.marks() if key.startswith(_INDEXES))
+        for key, group in groupby(merge(expected, stored), itemgetter(0)):
+            self._count("marks")
+            (_, should_be), *other_side = group
+            if not other_side:
+                observed = "absent" if should_be == "present" else "present"
+                self._differ("index", key, should_be, observed)
+
+    def _check_call(self, call_id: str, call: Call, lease: int | None) -> None:
+        if call.id != call_id:
+            self._differ("entry", call_id, call_id, call.id, "id")
+        state: State = "held"
+        for position, outcome in enumerate(call.outcomes):
+            # A call may begin refused, and an outcome is repeated to add gaps to it.
+            if outcome.state not in FOLLOWS[state] | {state if position else "refused"}:
+                self._differ("entry", call_id, f"what may follow {state}", outcome.state, "state")
+            state = outcome.state
+        task_key = layout.task_key(call.opening.scope, call.opening.task)
+        if not self._image.has_doc(task_key):
+            self._differ("task", task_key, "present", "absent")
+        if lease is None:
+            if state == "held":
+                self._differ("lease", call_id, "present", "absent")
+        elif state != "held":
+            self._differ("lease", call_id, "absent", "present")
+        elif lease < self._image.at:
+            self.result.expired_lease_count += 1
+            if len(self.result.expired_leases) < LISTED_MAX:
+                self.result.expired_leases.append(call_id)
+
+    def _compare_row(self, key: str, expected: list[int], observed: Row) -> None:
+        kind: Kind = "balance" if key.startswith(layout.BALANCES) else "total"
+        names = _BALANCE_FIELDS if kind == "balance" else _TOTAL_FIELDS
+        self._count(f"{kind}s")
+        for slot in range(1, WIDTH):
+            if (ours := expected[slot]) != (theirs := observed[slot]):
+                name = names.get(slot, f"slot {slot}")
+                if name.endswith("usd"):
+                    self._differ(kind, key, format_usd(ours), format_usd(theirs), name)
+                else:
+                    self._differ(kind, key, ours, theirs, name)
+
+    def _expect_sums(self, rows: Iterable[tuple[str, Iterable[int]]]) -> None:
+        encoded: Iterator[tuple[str, bytes]] = ((key, json.encode(row)) for key, row in rows)
+        self._expected.executemany("INSERT INTO parts VALUES (?, ?)", encoded)
+
+    def _expect_marks(self, marks: Iterable[str]) -> None:
+        self._expected.executemany("INSERT INTO marks VALUES (?)", zip(marks))
+
+    def _count(self, what: str) -> None:
+        self.result.checked[what] += 1
+        self._progress(f"{what} checked", 1)
+
+    def _differ(
+        self, kind: Kind, key: str, ours: str | int, theirs: str | int, name: str | None = None
+    ) -> None:
+        self.result.difference_count += 1
+        if len(self.result.differences) < LISTED_MAX:
+            parts = key.split(layout.SEPARATOR)
+            self.result.differences.append(Difference(kind, parts, name, ours, theirs))

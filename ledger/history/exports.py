@@ -1,0 +1,222 @@
+"""The export file: JSON Lines between a header and a closing line that counts and hashes them.
+
+It knows the five things that a store holds, and not what they mean, so it carries them all.
+"""
+
+import codecs
+import hashlib
+import io
+from collections import Counter
+from collections.abc import Iterator
+from typing import Annotated, BinaryIO, Final, NamedTuple
+
+from msgspec import DecodeError, Meta, Raw, Struct, json
+
+from ledger import layout
+from ledger.errors import BadRequest
+from ledger.ids import iso
+from ledger.records import decode_call
+from ledger.stores.base import FORMAT_VERSION, WIDTH, Change, Doc, Put, Span, Store, StoreError
+from ledger.stores.image import Image, Progress
+from ledger.stores.rules import SUM_MAX, occupied
+
+FORMAT_NAME: Final = "threebooks-export"
+LINE_CHARACTERS_MAX: Final = 64 * 2**20
+
+Key = Annotated[str, Meta(pattern="^[^\x00]+$")]
+#: As text, since many JSON tools round a number past 2**53.
+Slot = Annotated[str, Meta(pattern="^-?[0-9]{1,19}$")]
+Exact = Annotated[int, Meta(ge=0, le=2**53)]
+
+
+class Header(Struct):
+    format: str
+    version: int
+    exported_at: str = ""
+
+
+class Line(Struct, tag_field="type", forbid_unknown_fields=True):
+    """Any line after the header."""
+
+
+class CallLine(Line, tag="call"):
+    id: Key
+    entries: Annotated[list[Raw], Meta(min_length=1)]
+
+
+class DocLine(Line, tag="doc"):
+    key: Key
+    revision: Annotated[int, Meta(ge=1, le=2**53)]
+    body: str
+
+
+class MarkLine(Line, tag="mark"):
+    key: Key
+
+
+class SumLine(Line, tag="sum"):
+    key: Key
+    slots: Annotated[list[Slot], Meta(min_length=WIDTH, max_length=WIDTH)]
+
+
+class LeaseLine(Line, tag="lease"):
+    id: Key
+    expires: Exact
+
+
+class EndLine(Line, tag="end"):
+    #: The lines between the header and this one.
+    records: int
+    #: Of the header and those lines, each ending in a line feed.
+    sha256: str
+
+
+_decode_line: Final = json.Decoder(
+    CallLine | DocLine | MarkLine | SumLine | LeaseLine | EndLine
+).decode
+
+
+class Export(NamedTuple):
+    """A file that was read to its end, and found whole."""
+
+    image: Image
+    sha256: str
+    counts: Counter[str]
+
+
+def write(image: Image, output: BinaryIO, progress: Progress) -> Counter[str]:
+    """Write the image, and count its records by type."""
+    header = json.encode(Header(FORMAT_NAME, FORMAT_VERSION, iso(image.at))) + b"\n"
+    output.write(header)
+    digest, counts = hashlib.sha256(header), Counter[str]()
+    for record in _records(image):
+        line = json.encode(record) + b"\n"
+        output.write(line)
+        digest.update(line)
+        counts[str(record.__struct_config__.tag)] += 1
+        progress("records written", 1)
+    output.write(json.encode(EndLine(counts.total(), digest.hexdigest())) + b"\n")
+    return counts
+
+
+def _records(image: Image) -> Iterator[Line]:
+    for call_id, entries in image.calls():
+        yield CallLine(call_id, [Raw(entry) for entry in entries])
+    for key, doc in image.docs():
+        yield DocLine(key, doc.revision, doc.body.decode())
+    for key in image.marks():
+        yield MarkLine(key)
+    for key, row in image.sums():
+        yield SumLine(key, [str(value) for value in row])
+    for call_id, expires in image.leases():
+        yield LeaseLine(call_id, expires)
+
+
+def read(source: io.BufferedReader, name: str, progress: Progress) -> Export:
+    """Check all of an export, and keep it in a temporary image."""
+    image = Image.blank(0)
+    try:
+        return _read_into(image, _lines(source, name), name, progress)
+    except BaseException:
+        image.close()
+        raise
+
+
+def _read_into(
+    image: Image, lines: Iterator[tuple[int, bytes]], name: str, progress: Progress
+) -> Export:
+    _, first = next(lines, (0, b""))
+    _check_header(first, name)
+    digest, counts = hashlib.sha256(first + b"\n"), Counter[str]()
+    for number, line in lines:
+        try:
+            record = _decode_line(line)
+            if isinstance(record, EndLine):
+                break
+            _keep(image, record)
+        except (ValueError, RecursionError) as error:
+            cause = "cut short" if next(lines, None) is None else "damaged"
+            raise _unfit(f"{name} is {cause} at line {number}: {error}.") from None
+        digest.update(line + b"\n")
+        counts[str(record.__struct_config__.tag)] += 1
+        progress("records checked", 1)
+    else:
+        raise _unfit(f"{name} is cut short: it has no closing line.")
+    if extra := next(lines, None):
+        raise _unfit(f"{name} goes on at line {extra[0]}, after its closing line.")
+    if record.records != counts.total():
+        found = f"{counts.total():,} records, and its closing line says {record.records:,}"
+        raise _unfit(f"{name} has {found}: lines were added or removed.")
+    if record.sha256 != digest.hexdigest():
+        raise _unfit(f"{name} does not match its checksum: it was edited, reformatted or damaged.")
+    return Export(image, record.sha256, counts)
+
+
+def _lines(source: io.BufferedReader, name: str) -> Iterator[tuple[int, bytes]]:
+    """Numbered lines in UTF-8, whatever a shell or an editor has done to encoding and ends."""
+    start = source.peek(2)[:2]
+    if start == b"\x1f\x8b":
+        raise _unfit(f"{name} is compressed. Pipe it in: gunzip -c FILE | threebooks import -")
+    wide = start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    number = 0
+    with io.TextIOWrapper(source, "utf-16" if wide else "utf-8-sig", "replace") as text:
+        while line := text.readline(LINE_CHARACTERS_MAX):
+            number += 1
+            if stripped := line.encode().strip():
+                yield number, stripped
+
+
+def _check_header(line: bytes, name: str) -> None:
+    try:
+        header = json.decode(line, type=Header)
+    except (DecodeError, RecursionError):
+        header = None
+    if header is None or header.format != FORMAT_NAME:
+        raise _unfit(
+            f"{name} does not begin with the header line of a threebooks export. "
+            "Only what `threebooks export` writes as JSON Lines can be imported."
+        )
+    if header.version != FORMAT_VERSION:
+        raise _unfit(
+            f"{name} has format version {header.version}, and this release reads "
+            f"{FORMAT_VERSION}. Upgrade threebooks."
+        )
+
+
+def _keep(image: Image, record: Line) -> None:
+    if isinstance(record, CallLine):
+        entries = [bytes(entry) for entry in record.entries]
+        if decode_call(entries).id != record.id:
+            raise ValueError("the entries are those of another call")
+        image.set_call(record.id, entries)
+    elif isinstance(record, DocLine):
+        image.set_doc(record.key, Doc(record.revision, record.body.encode()))
+    elif isinstance(record, MarkLine):
+        image.set_mark(record.key)
+    elif isinstance(record, SumLine):
+        row = tuple(map(int, record.slots))
+        if max(map(abs, row)) > SUM_MAX:
+            raise ValueError("a sum is beyond 64 bits")
+        image.set_sum(record.key, row)
+    elif isinstance(record, LeaseLine):
+        image.set_lease(record.id, record.expires)
+
+
+def _unfit(message: str) -> BadRequest:
+    return BadRequest(f"{message} Nothing was imported.", "file")
+
+
+async def load(store: Store, export: Export, progress: Progress) -> None:
+    """Fill a ledger that has no call, task or stored key, though a daemon may have opened it."""
+    try:
+        keys = await store.scan_docs(Span(layout.KEYS, limit=1))
+        before = (await store.read([layout.KEYRING]))[0].get(layout.KEYRING)
+    except StoreError:
+        # An interrupted import refuses reads. Any other trouble will stop the restore too.
+        keys, before = [], None
+    if keys:
+        raise occupied(store.location)
+    await store.restore(export.image, export.sha256, progress)
+    if before is not None and any(export.image.docs(layout.KEYS)):
+        # A running daemon reads the keys again only if this revision differs from the one it knows.
+        await store.apply(Change(puts=[Put(layout.KEYRING, *before)]))

@@ -1,0 +1,56 @@
+"""The live ledger's record of its archives, and of the calls that are on their way to one."""
+
+import logging
+from pathlib import Path
+from typing import Final
+
+from msgspec import field, json
+
+from ledger import layout
+from ledger.history import archive_file
+from ledger.records import Call, Record, encode
+from ledger.stores.base import Put, Store, StoreError
+
+log = logging.getLogger("threebooks")
+
+_KEY: Final = f"{layout.ARCHIVED}register"
+
+
+class Move(Record, frozen=True):
+    """Calls that are promised to one archive, so that no other gets them too."""
+
+    path: str
+    identity: str
+    call_ids: tuple[str, ...]
+    at: int
+
+
+class Register(Record, frozen=True):
+    #: The lowest and the highest call id that went to each file.
+    files: dict[str, tuple[str, str]] = field(default_factory=dict)
+    moving: Move | None = None
+
+    def put(self, revision: int) -> Put:
+        return Put(_KEY, revision, encode(self))
+
+    def beginning(self, move: Move) -> "Register":
+        ids = (*self.files.get(move.path, ()), *move.call_ids)
+        return Register({**self.files, move.path: (min(ids), max(ids))}, move)
+
+
+async def read(store: Store) -> tuple[int, Register]:
+    doc = (await store.read([_KEY]))[0].get(_KEY)
+    return (0, Register()) if doc is None else (doc.revision, json.decode(doc.body, type=Register))
+
+
+async def find_archived(store: Store, call_id: str) -> Call | None:
+    """A call that has left the live ledger, if its archive is within reach."""
+    _, register = await read(store)
+    for path, (first, last) in register.files.items():
+        if first <= call_id <= last:
+            try:
+                if call := await archive_file.find(Path(path), call_id):
+                    return call
+            except StoreError as error:
+                log.warning("Cannot tell whether call %s is archived: %s", call_id, error)
+    return None

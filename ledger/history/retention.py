@@ -1,0 +1,62 @@
+"""Archive what is older than a number of days, into a file for each month."""
+
+import asyncio
+from collections import Counter
+from datetime import UTC
+from pathlib import Path
+from time import monotonic
+from typing import Final
+
+from msgspec import json
+
+from ledger import layout
+from ledger.amounts import SECOND
+from ledger.history.archive import Archiver
+from ledger.ids import first_id_at, to_datetime
+from ledger.periods import period_of
+from ledger.stores.base import Change, Put, Span, Store
+from ledger.totals import DAY
+
+#: One process in all has the work for this long, whether it needs the time or not.
+TURN_SECONDS: Final = 600
+#: Small, since a page is worked out on the loop that serves calls.
+_PAGE: Final = 100
+#: After each page, the work rests for this share of the time that the page took.
+_REST_SHARE: Final = 0.5
+_TURN: Final = f"{layout.ARCHIVED}turn"
+
+
+async def take_turn(store: Store) -> int | None:
+    """When this process's turn ends, or None if it is not its turn."""
+    doc = (await store.read([_TURN]))[0].get(_TURN)
+    now = store.now()
+    if doc is not None and now < json.decode(doc.body, type=int):
+        return None
+    until = now + TURN_SECONDS * SECOND
+    put = Put(_TURN, 0 if doc is None else doc.revision, json.encode(until))
+    return until if (await store.apply(Change(puts=[put]))).status == "ok" else None
+
+
+async def retain(store: Store, days: int, directory: Path, until: int) -> Counter[str]:
+    """Work until nothing is too old, or it is `until`."""
+    before, since, moved = store.now() - days * DAY, 0, Counter[str]()
+    while (oldest := await _oldest(store, since)) is not None and oldest < before:
+        start, since = period_of("month", oldest, UTC)
+        path = directory / f"{to_datetime(start):%Y-%m}.db"
+        began = monotonic()
+        async for counts in Archiver(store, path, min(since, before), start, _PAGE).pages():
+            moved += counts
+            if store.now() >= until:
+                return moved
+            await asyncio.sleep((monotonic() - began) * _REST_SHARE)
+            began = monotonic()
+    return moved
+
+
+async def _oldest(store: Store, since: int) -> int | None:
+    """The time of the first call or event from `since` on."""
+    first = first_id_at(since)
+    ids = await store.scan_calls(Span("", first, limit=1))
+    events = await store.scan_docs(Span(layout.EVENTS, layout.EVENTS + first, limit=1))
+    ids += [key.removeprefix(layout.EVENTS) for key, _ in events]
+    return int(min(ids)[: len(first)], 16) if ids else None
