@@ -15,6 +15,7 @@ from aiohttp import (
 from multidict import CIMultiDict
 
 from ledger.outcomes import Ending
+from ledger.records import Limit
 from proxy.calls.offer import Outgoing
 from proxy.calls.order import Order
 from proxy.dialects.base import StreamReader
@@ -99,20 +100,27 @@ class Relay:
     headers: CIMultiDict[str]
 
     def __init__(
-        self, client: ClientSession, order: Order, outgoing: Outgoing, max_bytes: int
+        self,
+        client: ClientSession,
+        order: Order,
+        outgoing: Outgoing,
+        max_bytes: int,
+        limit: Limit | None = None,
     ) -> None:
+        """`limit` corrects the second book, where `outgoing` differs from the plan."""
         self.streaming = self.closed = False
         self._client, self._order, self._outgoing, self._most = client, order, outgoing, max_bytes
-        self._ending = Ending()
+        self._ending = Ending(limit=limit)
         self._response: ClientResponse | None = None
         self._reader: StreamReader | None = None
 
     async def open(self) -> None:
         order, (upstream, model, _, _) = self._order, self._outgoing.route
         try:
-            self._response = response = await self._client.post(
+            self._response = response = await self._client.request(
+                "POST" if order.errand is None else order.errand.verb,
                 upstream.url(order.path, order.query, model),
-                data=self._outgoing.data,
+                data=self._outgoing.data or None,
                 headers=upstream.headers(order.headers, order.dialect.api),
                 allow_redirects=False,
             )

@@ -11,7 +11,20 @@ from ledger.positions import Claim
 from ledger.records import Call, Gap
 from ledger.usage import Reading
 from ledger.waiting import Presence
+from proxy.calls.endpoints import Price
+from proxy.calls.upstreams import Route
 from proxy.dialects.base import Ask, Dialect, Json
+
+
+class Errand(Struct, frozen=True, gc=False):
+    """What sets apart a request to an endpoint whose cost no dialect can bound."""
+
+    route: Route
+    #: The HTTP method.
+    verb: str
+    #: Such as "POST /v1/audio/speech".
+    name: str
+    price: Price
 
 
 class Order(Struct, frozen=True, gc=False):
@@ -38,6 +51,7 @@ class Order(Struct, frozen=True, gc=False):
     raised: int = 0
     #: Gaps that are known before the request is planned.
     gaps: tuple[Gap, ...] = ()
+    errand: Errand | None = None
     #: Whether to raise `Declined` in place of booking a refusal.
     optional: bool = False
     #: Told of each of its attempts that went to a vendor, once that is in the books.

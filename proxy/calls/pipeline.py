@@ -4,10 +4,13 @@ import asyncio
 import logging
 import random
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Final
 
 from aiohttp import ClientSession
+from msgspec import json
+from msgspec.structs import replace
 from multidict import CIMultiDict
 
 from ledger.admission import Attempt, CallerLeft, Decision, Declined
@@ -15,15 +18,19 @@ from ledger.amounts import SECOND
 from ledger.ledger import Ledger
 from ledger.outcomes import Ending, conclude
 from ledger.planning import Rows
-from ledger.records import Call, Gap, Outcome
+from ledger.records import Call, Gap, Limit, Outcome
 from ledger.usage import Reading
 from proxy import translation
+from proxy.calls.background import Background, BackgroundRelay
 from proxy.calls.counting import Counter
+from proxy.calls.errands import ErrandOffer, admit_free, conclude_errand
 from proxy.calls.exchange import Exchange, Relay
 from proxy.calls.flight import Flight
 from proxy.calls.offer import Outgoing, RequestOffer
 from proxy.calls.order import Order, Reply, Sink
 from proxy.calls.upstreams import Router
+from proxy.dialects import CHAT, RESPONSES
+from proxy.dialects.chat import with_older_cap
 from proxy.settings import LimitSettings
 
 log = logging.getLogger("threebooks")
@@ -46,6 +53,7 @@ class Pipeline:
         self.router = router
         self.limits = limits
         self.watchers: list[Watcher] = []
+        self.background = Background(self)
         self._counter = Counter(client)
 
     async def run(self, order: Order, sink: Sink | None = None) -> Reply:
@@ -65,7 +73,9 @@ class Pipeline:
             order.gaps,
             order.optional,
         )
-        target, *others = router.attempts(order.dialect.api, order.ask.model)
+        # An errand is never repeated: it may have made something, or spent what nothing bounds.
+        model = order.ask.model
+        target, *others = [model] if order.errand else router.attempts(order.dialect.api, model)
         reply = await self._call(order, router, target, attempt, sink)
         if self.watchers:
             ours = (
@@ -88,8 +98,16 @@ class Pipeline:
     async def _call(
         self, order: Order, router: Router, target: str, attempt: Attempt, sink: Sink | None
     ) -> Reply:
-        offer = RequestOffer(order, target, router, self._counter, self.limits.allowances)
-        held = await self.ledger.admission.admit(order.claim, offer, attempt)
+        errand = order.errand
+        offer = (
+            RequestOffer(order, target, router, self._counter, self.limits.allowances)
+            if errand is None
+            else ErrandOffer(order, errand)
+        )
+        if errand is None or errand.price == "spends":
+            held = await self.ledger.admission.admit(order.claim, offer, attempt)
+        else:
+            held = await admit_free(self.ledger, order, errand, attempt)
         if held.call.outcomes:
             return self.refused(order, held)
         try:
@@ -111,7 +129,15 @@ class Pipeline:
             return await translation.translated(
                 order, outgoing, call, self.limits.max_response_bytes
             )
-        return Relay(self.client, order, outgoing, self.limits.max_response_bytes)
+        upstream, most = outgoing.route.upstream, self.limits.max_response_bytes
+        if order.dialect is RESPONSES and order.body.get("background"):
+            relay = BackgroundRelay(self.client, order, outgoing, most)
+            relay.on_id = partial(self.background.remember, order, call, upstream)
+            return relay
+        limit = None
+        if upstream.may_ignore_cap and order.dialect is CHAT:
+            outgoing, limit = _with_sure_cap(outgoing, call.opening.limit)
+        return Relay(self.client, order, outgoing, most, limit)
 
     async def _fly(
         self,
@@ -122,21 +148,25 @@ class Pipeline:
         sink: Sink | None,
     ) -> Reply:
         upstream, flight = outgoing.route.upstream, Flight(exchange)
+        # Hanging up does not stop a background response, so its stream is read to the end.
+        cancels = outgoing.stream and upstream.cancels and type(exchange) is not BackgroundRelay
+        if order.errand is not None:
+            cancels = order.errand.verb == "GET"
         began = perf_counter()
         try:
-            await flight.fly(held, order.presence, sink, outgoing.stream and upstream.cancels)
+            await flight.fly(held, order.presence, sink, cancels)
         except BaseException:
             # Cancelled, or a fault of ours. The vendor may bill either way, so book it first.
             ending, _ = exchange.finish()
             ending.broken = "aborted"
-            await asyncio.shield(self._settle(held, ending, outgoing))
+            await asyncio.shield(self._settle(order, held, ending, outgoing))
             raise
         seconds = perf_counter() - began
         ending, tail = exchange.finish()
         ending.broken = flight.broken
         if flight.broken == "aborted":
             ending.tokens_per_second = self.limits.max_tokens_per_second
-        call, rows = await self._settle(held, ending, outgoing)
+        call, rows = await self._settle(order, held, ending, outgoing)
         if flight.broken is None:
             status, body = exchange.status, flight.body + tail
             transient = status in _TRANSIENT
@@ -176,16 +206,20 @@ class Pipeline:
         )
 
     async def _settle(
-        self, held: Decision, ending: Ending, outgoing: Outgoing
+        self, order: Order, held: Decision, ending: Ending, outgoing: Outgoing
     ) -> tuple[Call, Rows]:
         if ending.status is not None and ending.reading is None:
             ending.reading = Reading()
-        now = self.ledger.store.now()
-        outcome = conclude(held.call.opening, ending, outgoing.route.upstream.tariff, now)
-        # A background call stays held, with nobody to renew its lease, until its receipt appears.
-        lease = (
-            now + int(self.limits.background_seconds * SECOND) if outcome.state == "held" else None
-        )
+        now, upstream, lease = self.ledger.store.now(), outgoing.route.upstream, None
+        if order.errand is None:
+            outcome = conclude(held.call.opening, ending, upstream.tariff, now)
+        else:
+            outcome = conclude_errand(held.call, order.errand, ending, upstream.tariff, now)
+        if outcome.state == "held":
+            # A background call stays held, with nobody to renew its lease, until it has a receipt.
+            lease = now + int(self.limits.background_seconds * SECOND)
+            if ending.reading is not None and (response_id := ending.reading.vendor_id):
+                await self.background.remember(order, held.call, upstream, response_id)
         return await self.ledger.books.close(held.call, outcome, held.tasks, lease)
 
     def refused(self, order: Order, decision: Decision) -> Reply:
@@ -198,13 +232,28 @@ class Pipeline:
             headers["Retry-After"] = str(refusal.retry_after_seconds)
         if stopped := [task.status for task in decision.tasks if task.status != "running"]:
             headers["X-Ledger-Task-Status"] = stopped[0]
-        param = "model" if refusal.code == "model_unpriced" else None
-        body = order.dialect.error_body(status, refusal.code, refusal.message, param)
+        param, message = "model" if refusal.code == "model_unpriced" else None, refusal.message
+        if order.errand is not None and order.errand.name not in message:
+            message = f"{order.errand.name}: {message}"
+        body = order.dialect.error_body(status, refusal.code, message, param)
         return Reply(decision.call, decision.rows, status, headers, body)
 
 
 def _json() -> CIMultiDict[str]:
     return CIMultiDict({"Content-Type": "application/json"})
+
+
+def _with_sure_cap(outgoing: Outgoing, limit: Limit) -> tuple[Outgoing, Limit | None]:
+    """Where a ceiling rests on the cap, send it in the field that every compatible server reads."""
+    relied_on = limit.asked != limit.sent or any(
+        rule.ceiling.mode == "hard" and not {"calls", "seconds"}.issuperset(rule.ceiling.limits)
+        for rule in limit.ceilings
+    )
+    if not relied_on or (body := with_older_cap(outgoing.body)) is outgoing.body:
+        return outgoing, None
+    sent = {path: cap for path, cap in limit.sent.items() if path in body}
+    limit = replace(limit, sent=sent | {"max_tokens": body["max_tokens"]})
+    return replace(outgoing, body=body, data=json.encode(body)), limit
 
 
 def _repeat(attempt: Attempt, failed: Call) -> Attempt:

@@ -16,6 +16,7 @@ from ledger.errors import BadRequest, NotFound
 from ledger.outcomes import Tariff
 from ledger.pricing.book import PriceBook
 from ledger.pricing.card import ModelCard
+from proxy.dialects.chat import HONOURS_MAX_COMPLETION_TOKENS
 from proxy.settings import Settings, UpstreamSettings
 from proxy.settings.errors import Location
 
@@ -50,6 +51,21 @@ _OPENAI_APIS: Final = frozenset({"chat", "responses", "embeddings", "completions
 _DEPLOYED: Final = ("/chat/", "/completions", "/embeddings", "/audio/", "/images/")
 CREDENTIAL_HEADERS: Final = ("Authorization", "x-api-key", "api-key", "x-goog-api-key")
 _ROUTES_REMEMBERED: Final = 4_096
+_API_VERSION: Final = re.compile(r"(?:^|&)(api-version=[\w.-]{0,64})(?=&|$)", re.ASCII)
+#: A name that would lead elsewhere if it stood in a path.
+_LEAVES_PATH: Final = re.compile(r"(^|[/\\])\.+([/\\]|$)")
+
+
+def api_version_in(query: str) -> str:
+    """Azure's part of a query, if it has one."""
+    return found[1] if (found := _API_VERSION.search(query)) else ""
+
+
+def without_credentials(headers: CIMultiDict[str]) -> CIMultiDict[str]:
+    headers = headers.copy()
+    for name in CREDENTIAL_HEADERS:
+        headers.popall(name, None)
+    return headers
 
 
 class Upstream:
@@ -57,6 +73,10 @@ class Upstream:
         self.settings = settings
         self.vendor = vendor = settings.vendor
         self.base_url = settings.base_url or _VENDORS.get(vendor, (None,))[0]
+        #: Finds it again after a reload, or in another process.
+        self.identity = f"{vendor} {self.base_url}"
+        self.may_ignore_cap = vendor not in HONOURS_MAX_COMPLETION_TOKENS
+        self._on_azure = bool(settings.api_version) or "azure" in self.identity
         self.tariff = Tariff(prices, settings.discount, settings.region)
         self.cancels = (settings.on_disconnect or vendor) in ("cancel", *_STOPS_BILLING)
         compatible = vendor not in _TRANSLATED or "/openai" in (self.base_url or "")
@@ -94,16 +114,33 @@ class Upstream:
                 headers["Authorization"] = f"Bearer {key}"
             if self.vendor == "anthropic" or api == "messages":
                 headers["x-api-key"] = key
+        else:
+            self._move_own_key(headers)
         if self.vendor == "anthropic":
             headers.setdefault("anthropic-version", "2023-06-01")
         if self._own_headers:
             headers.update(self._own_headers)
         return headers
 
+    def _move_own_key(self, headers: CIMultiDict[str]) -> None:
+        """Put the caller's key where this vendor looks, if only one of the two is Azure's."""
+        if self.vendor == "azure":
+            scheme, _, secret = headers.get("Authorization", "").partition(" ")
+            # An Entra ID token is a JWT, and stays a bearer token.
+            if scheme.lower() == "bearer" and not secret.startswith("eyJ"):
+                headers.setdefault("api-key", secret)
+        elif not self._on_azure and (key := headers.get("api-key")) is not None:
+            if self.vendor == "anthropic":
+                headers.setdefault("x-api-key", key)
+            else:
+                headers.setdefault("Authorization", f"Bearer {key}")
+
     def _url(self, path: str, query: str, model: str) -> URL:
         """The address of an endpoint. `path` and `query` are percent-encoded already."""
         assert self.base_url is not None
         base = str(URL(self.base_url)).rstrip("/")
+        if not self._on_azure:
+            query = _API_VERSION.sub("", query).lstrip("&")
         if self.vendor == "anthropic" and not base.endswith("/v1"):
             base += "/v1"
         elif self.vendor == "azure":
@@ -136,7 +173,10 @@ class Router:
     ) -> None:
         self._models = settings.models
         self._prices = prices
-        self._by_name = not settings.upstreams
+        #: Whether vendors are found from the model's name, for want of configured upstreams.
+        self.by_name = not settings.upstreams
+        #: The names under `models:` in the config.
+        self.named = tuple(settings.models)
         self.upstreams = [Upstream(each, prices) for each in settings.upstreams or _found(environ)]
         for index, upstream in enumerate(self.upstreams):
             if upstream.base_url is None and (upstream.apis or upstream.vendor not in _TRANSLATED):
@@ -177,6 +217,34 @@ class Router:
                 continue  # No upstream serves it in this API.
         return names
 
+    def preferred(self, api: str) -> list[Upstream]:
+        """The upstreams, with those of the API's own vendor first."""
+        makers = ("anthropic",) if api == "messages" else ("openai", "azure")
+        return sorted(self.upstreams, key=lambda u: (u.vendor not in makers, api not in u.apis))
+
+    def keepers(self, api: str) -> list[Upstream]:
+        """Where a stored thing may be, likeliest first. At most one gets the caller's own key."""
+        found = [each for each in self.preferred(api) if api in each.apis]
+        keyless = next((each for each in found if each.settings.api_key is None), None)
+        if self.by_name:
+            return found[:1]
+        return [each for each in found if each.settings.api_key is not None or each is keyless]
+
+    def home(self, api: str) -> Route:
+        """The route of a request that names no model, such as an upload."""
+        for upstream in self.preferred(api):
+            if api in upstream.apis or (
+                api != "messages" and upstream.apis - {"messages", "other"}
+            ):
+                return Route(upstream, "", self._prices.card(upstream.vendor, ""), False)
+        maker = "Anthropic" if api == "messages" else "OpenAI"
+        raise NotFound(f"The request names no model, and no upstream speaks {maker}'s API.")
+
+    def identified(self, identity: str, model: str) -> Upstream | None:
+        """The upstream that served an earlier call, if it is still configured."""
+        same = [each for each in self.upstreams if each.identity == identity]
+        return next((each for each in same if each.matches(model)), same[0] if same else None)
+
     def _retries(self, api: str, model: str) -> int:
         usual, named = self.route(api, model).upstream.settings.retries, self._models.get(model)
         return usual if named is None or named.retries is None else named.retries
@@ -184,7 +252,9 @@ class Router:
     def _route(self, api: str, name: str) -> Route:
         alias = self._models.get(name)
         model = (alias and alias.model) or name
-        if self._by_name:
+        if _LEAVES_PATH.search(model) and any(u.vendor == "azure" for u in self.upstreams):
+            raise BadRequest(f"'{model}' cannot be the name of a model.", "model")
+        if self.by_name:
             vendor, model = self._vendor_of(model)
             matching = [each for each in self.upstreams if each.vendor == vendor]
         else:
@@ -216,7 +286,7 @@ class Router:
         return (family, model) if family else self._prices.vendor_of(model) or (None, model)
 
     def _no_upstream(self, model: str) -> NotFound:
-        if self._by_name:
+        if self.by_name:
             fix = "Write it as vendor/model, or add an upstream for it to the config."
         else:
             patterns = (pattern for each in self.upstreams for pattern in each.settings.models)

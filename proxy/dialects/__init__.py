@@ -10,7 +10,7 @@ from proxy.dialects.converse import Converse
 from proxy.dialects.embeddings import Embeddings
 from proxy.dialects.generate_content import GenerateContent
 from proxy.dialects.messages import Messages
-from proxy.dialects.other import Other
+from proxy.dialects.other import Other, OtherAnthropic
 from proxy.dialects.responses import Responses
 
 
@@ -32,6 +32,7 @@ MESSAGES: Final[Dialect] = Messages()
 EMBEDDINGS: Final[Dialect] = Embeddings()
 COMPLETIONS: Final[Dialect] = Completions()
 OTHER: Final[Dialect] = Other()
+OTHER_ANTHROPIC: Final[Dialect] = OtherAnthropic()
 GENERATE_CONTENT: Final[WireDialect] = GenerateContent()
 CONVERSE: Final[WireDialect] = Converse()
 

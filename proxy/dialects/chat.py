@@ -1,5 +1,6 @@
 """Chat Completions: OpenAI's, and that of every compatible server."""
 
+import re
 from typing import Final
 
 from ledger.pricing.card import ModelCard
@@ -43,6 +44,12 @@ _CONTROLS: Final = {
 }
 
 _TAKES_MAX_COMPLETION_TOKENS: Final = frozenset({"openai", "azure", "groq", "cerebras"})
+#: Vendors that are left their caller's `max_completion_tokens`, since they document it.
+HONOURS_MAX_COMPLETION_TOKENS: Final = _TAKES_MAX_COMPLETION_TOKENS | {
+    "openrouter", "gemini", "xai", "snowflake", "bedrock",
+}  # fmt: skip
+#: OpenAI's reasoning models refuse `max_tokens`, whichever gateway they are behind.
+_refuses_max_tokens: Final = re.compile(r"(^|[/:.-])(gpt-[5-9]|o\d)").search
 _SENDS_USAGE_UNASKED: Final = frozenset({"mistral", "codestral"})
 
 #: Fields that make a search happen: OpenAI's, xAI's and Groq's.
@@ -61,6 +68,17 @@ def largest_cap(limits: Fields, usual: tuple[str, ...]) -> int | None:
         if path in limits:
             return max(limits.values())  # type: ignore[type-var, return-value]
     return None
+
+
+def with_older_cap(body: Json) -> Json:
+    """Move a lone `max_completion_tokens`, which some servers ignore, to `max_tokens`.
+
+    It is moved rather than repeated, since servers that know both may refuse to get both.
+    """
+    cap = body.get("max_completion_tokens")
+    if cap is None or body.get("max_tokens") is not None or _refuses_max_tokens(body["model"]):
+        return body
+    return requests.without(body, *_CAPS) | {"max_tokens": cap}
 
 
 def with_usage_option(body: Json, vendor: str) -> Json:

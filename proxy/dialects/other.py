@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ledger.usage import TOKENS_MAX, Reading, Usage
 from proxy.dialects import budgets, replies, requests
 from proxy.dialects.base import Ask, Json, StreamReader
+from proxy.dialects.messages import Messages
 from proxy.dialects.openai_shape import OpenAIShape
 from proxy.dialects.openai_usage import CHAT_USAGE, EMBEDDINGS_USAGE, RESPONSES_USAGE
 from proxy.dialects.replies import mapping, size, word
@@ -36,6 +37,14 @@ class _Reply(TypedDict, total=False):
 
 
 _decode: Final = json.Decoder(_Reply).decode
+#: Other streams, such as an assistant's run, go on after events that end in these words.
+_CLOSING: Final = (
+    "image_generation.completed",
+    "image_edit.completed",
+    "transcript.text.done",
+    "transcription.done",
+    "speech.audio.done",
+)
 
 
 def _images(reply: Json) -> int:
@@ -121,8 +130,8 @@ class OtherStream(EventStream):
             self._metered = {key: event.get(key) for key in ("usage", "service_tier")}
         if done or event.get("usage") or kind.endswith((".completed", ".done")):
             seen.stop = "complete"
+        if done or kind in _CLOSING or seen.error is not None:
             self.closed = True
-        self.closed = self.closed or seen.error is not None
         return False
 
     def reading(self) -> Reading:
@@ -144,3 +153,13 @@ class Other(OpenAIShape):
 
     def stream_reader(self, hide_usage: bool) -> StreamReader:
         return OtherStream()
+
+
+class OtherAnthropic(Other):
+    """The same for Anthropic's clients, which expect its shape of error."""
+
+    def error_body(self, status: int, code: str, message: str, param: str | None) -> bytes:
+        return Messages().error_body(status, code, message, param)
+
+    def error_event(self, code: str, message: str) -> bytes:
+        return Messages().error_event(code, message)

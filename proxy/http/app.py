@@ -21,6 +21,7 @@ def build_app(daemon: Daemon) -> web.Application:
     add("GET", "/readyz", partial(_readyz, daemon))
     for part in (metrics, alerts, retention, ui):
         part.install(daemon, app)
+    daemon.spawn(daemon.pipeline.background.run())
     for method, path, handler in ledger_routes.ROUTES:
         add(method, path, _as_admin(daemon, handler))
     add("*", "/ledger/{rest:.*}", _as_admin(daemon, _no_such_route))

@@ -1,5 +1,6 @@
 """The routes that callers use, under any of the prefixes that their clients add."""
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import Final
 
@@ -11,11 +12,12 @@ from ledger.ids import new_id
 from ledger.keyring import KeysChanged
 from ledger.layout import checked_name
 from proxy import methods
+from proxy.calls.endpoints import Endpoint, endpoint_of
 from proxy.calls.order import Order
 from proxy.daemon import Daemon
 from proxy.dialects import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES
 from proxy.dialects.base import Dialect
-from proxy.http import identify, task_routes
+from proxy.http import identify, lookup_routes, other_routes, task_routes
 from proxy.http.bodies import json_object, read_body
 from proxy.http.connection import presence_of
 from proxy.http.errors import error_response
@@ -37,34 +39,74 @@ _OWN: Final[dict[tuple[str, str], Handler]] = {
     ("GET", "/task"): task_routes.read_task,
     ("POST", "/task/verdicts"): task_routes.post_verdict,
 }
+#: Only below such a prefix is an endpoint that we have never heard of taken for a vendor's.
+_is_versioned: Final = re.compile(r"(/t/[^/]*)?/(v1|openai)/").match
 
 
 async def handle(daemon: Daemon, request: web.Request) -> web.StreamResponse:
     target = identify.target_of(request.rel_url.raw_path)
     api = METERED.get(target.endpoint)
-    dialect = api or (MESSAGES if "anthropic-version" in request.headers else CHAT)
+    dialect = api or _dialect_of(request, target)
     try:
         if api is not None and request.method == "POST":
-            return await _metered(daemon, request, target, dialect)
-        if own := _OWN.get((request.method, target.endpoint)):
-            return await own(daemon, request, target)
-        if api is not None:
-            raise BadRequest(f"{target.endpoint} takes POST.", None, "method_not_allowed", 405)
-        raise NotFound(f"There is no route {request.method} {request.rel_url.raw_path}.")
+            caller = await daemon.caller(request.headers)
+            return await _relay(daemon, request, target, dialect, caller)
+        return await _unmetered(daemon, request, target, dialect)
     except Exception as error:
         return error_response(error, dialect)
 
 
-async def _metered(
+def _dialect_of(request: web.Request, target: Target) -> Dialect:
+    """Whose shape of error the caller expects."""
+    if "anthropic-version" in request.headers or target.endpoint.startswith("/messages/"):
+        return MESSAGES
+    return CHAT
+
+
+async def _unmetered(
     daemon: Daemon, request: web.Request, target: Target, dialect: Dialect
 ) -> web.StreamResponse:
-    caller = await daemon.caller(request.headers)
+    verb, path, raw_path = request.method, target.endpoint, request.rel_url.raw_path
+    if request.headers.get("Upgrade", "").lower() == "websocket":
+        # This is the status on which clients such as Codex fall back to HTTP.
+        message = "WebSockets cannot be metered, so they are not relayed. Use plain HTTP."
+        raise BadRequest(message, "Upgrade", "websocket_not_supported", 426)
+    if own := _OWN.get((verb, path)):
+        return await own(daemon, request, target)
+    if verb == "GET" and (path == "/models" or path.startswith("/models/")):
+        return await lookup_routes.models(daemon, request, target)
+    if verb == "POST" and (counted := lookup_routes.COUNTING.get(path)):
+        return await lookup_routes.count(daemon, request, target, counted)
+    if path in METERED or path in lookup_routes.COUNTING:
+        raise BadRequest(f"{path} takes POST.", None, "method_not_allowed", 405)
+    endpoint = endpoint_of(verb, path, _is_versioned(raw_path) is not None)
+    if endpoint is None:
+        raise NotFound(f"There is no route {verb} {raw_path}.")
+    if lookup_routes.is_stored_response(verb, endpoint):
+        return await lookup_routes.stored_response(daemon, request, endpoint)
+    caller = await lookup_routes.current_caller(daemon, request)
+    return await _relay(daemon, request, target, dialect, caller, endpoint)
+
+
+async def _relay(
+    daemon: Daemon,
+    request: web.Request,
+    target: Target,
+    dialect: Dialect,
+    caller: Caller,
+    other: Endpoint | None = None,
+) -> web.StreamResponse:
     raw = await read_body(request, daemon.settings.limits.max_body_bytes)
     responder = Responder(request, presence_of(request))
     while True:
-        order = _order(daemon, request, target, dialect, caller, raw)
+        if other is not None:
+            order = await other_routes.order_of(daemon, request, target, other, caller, raw)
+        else:
+            order = _order(daemon, request, target, dialect, caller, raw)
+            if dialect is RESPONSES:
+                await lookup_routes.check_previous(daemon, caller, order.body)
         try:
-            if dialect is CHAT and methods.may_apply(daemon, order):
+            if order.dialect is CHAT and methods.may_apply(daemon, order):
                 return await methods.respond(daemon, order, responder)
             return await responder.finish(await daemon.pipeline.run(order, responder))
         except KeysChanged:

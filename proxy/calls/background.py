@@ -1,0 +1,289 @@
+"""Background responses: whose each one is, and its settlement when its receipt appears.
+
+| Document, under `layout.BACKGROUND` | What                                                   |
+|-------------------------------------|--------------------------------------------------------|
+| id, vendor's id, call id            | a `Ticket`, kept until the response is deleted         |
+| open, call id                       | the same, while some process should poll for a receipt |
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Final
+
+from msgspec import Struct, json
+from multidict import CIMultiDict
+
+from ledger import layout
+from ledger.amounts import SECOND
+from ledger.errors import NotFound
+from ledger.outcomes import Ending, abandoned, conclude
+from ledger.records import Call, decode_call
+from ledger.spool import Waiting
+from ledger.stores.base import Change, Put, Span, StoreError
+from ledger.usage import Reading
+from proxy.calls.endpoints import is_plain
+from proxy.calls.exchange import Relay
+from proxy.calls.lookups import Lookup, UpstreamFailed, fetch
+from proxy.calls.order import Order
+from proxy.calls.upstreams import CREDENTIAL_HEADERS, Upstream, api_version_in
+from proxy.dialects import RESPONSES
+from proxy.dialects.replies import word
+
+if TYPE_CHECKING:
+    from proxy.calls.pipeline import Pipeline
+
+log = logging.getLogger("threebooks")
+
+_BY_ID: Final = f"{layout.BACKGROUND}id\t"
+_OPEN: Final = f"{layout.BACKGROUND}open\t"
+#: The pause between two polls is this share of the response's age, within these bounds.
+_PAUSE_SHARE: Final = 0.5
+_PAUSE_MIN: Final = 1 * SECOND
+_PAUSE_MAX: Final = 60 * SECOND
+_POLL_SECONDS: Final = 20
+_POLLS_AT_ONCE: Final = 32
+#: A cancelled response may get its usage a little later than its status.
+_POLLS_AFTER_THE_END: Final = 3
+_TICK_SECONDS: Final = 0.25
+#: How often a process looks for responses that it is not polling for, such as after a crash.
+_ADOPT_EVERY: Final = 60 * SECOND
+_PAGE: Final = 256
+WATCHED_MAX: Final = 10_000
+
+
+class Ticket(Struct, frozen=True):
+    """What it takes to find a background response again. It holds no credential."""
+
+    response_id: str
+    call_id: str
+    scope: str
+    started_at: int
+    upstream: str
+    model: str
+    query: str
+    #: Whether it was made with the caller's own vendor key, which no other process has.
+    own_key: bool
+
+
+class _Watch(Struct):
+    ticket: Ticket
+    headers: CIMultiDict[str]
+    due: int
+    polls_left: int = _POLLS_AFTER_THE_END
+
+
+def has_ended(reading: Reading) -> bool:
+    """Whether the vendor says that the response is over, as opposed to a stream of it."""
+    return any(status not in (None, "queued", "in_progress") for status in reading.stop_raw)
+
+
+def _prefix(response_id: str) -> str:
+    # In lower case, so that no other spelling of an id escapes its owner.
+    return f"{_BY_ID}{(word(response_id) or '').lower()}\t"
+
+
+def _key(ticket: Ticket) -> str:
+    return _prefix(ticket.response_id) + ticket.call_id
+
+
+class Background:
+    def __init__(self, pipeline: "Pipeline") -> None:
+        self._pipeline = pipeline
+        self._store, self._books = pipeline.ledger.store, pipeline.ledger.books
+        self._watched: dict[str, _Watch] = {}
+        self._unsaved: dict[str, Ticket] = {}
+
+    async def remember(
+        self, order: Order, call: Call, upstream: Upstream, response_id: str
+    ) -> None:
+        """Note whose response this is, before its caller learns the id. It never raises."""
+        if call.id in self._watched:
+            return
+        opening = call.opening
+        own_key = upstream.settings.api_key is None and any(
+            name in order.headers for name in CREDENTIAL_HEADERS
+        )
+        ticket = Ticket(
+            response_id,
+            call.id,
+            opening.scope,
+            opening.started_at,
+            upstream.identity,
+            opening.model,
+            api_version_in(order.query),
+            own_key,
+        )
+        self._watch(ticket, order.headers)
+        self._unsaved[call.id] = ticket
+        if self._books.outage is None:
+            try:
+                await self._save(ticket)
+            except StoreError as error:
+                self._books.failed(error)
+
+    async def tickets(self, response_id: str, scope: str) -> list[Ticket]:
+        """The caller's calls behind a response. To anyone else, it does not exist."""
+        prefix = _prefix(response_id)
+        found = [each for each in self._unsaved.values() if _key(each).startswith(prefix)]
+        for _, doc in await self._store.scan_docs(Span(prefix, limit=_PAGE, reverse=True)):
+            found.append(json.decode(doc.body, type=Ticket))
+        own = [ticket for ticket in found if ticket.scope == scope]
+        if found and not own:
+            raise NotFound(f"Response with id '{response_id}' not found.")
+        return own
+
+    def upstream_of(self, ticket: Ticket) -> Upstream | None:
+        return self._pipeline.router.identified(ticket.upstream, ticket.model)
+
+    async def settle(self, tickets: Sequence[Ticket], upstream: Upstream, reading: Reading) -> None:
+        """Book what a later look at a response shows. A receipt is booked once, whoever sees it."""
+        if not has_ended(reading):
+            return
+        # It was accepted and ran for a while, so a failure with no usage is not a rejection.
+        reading.generated = True
+        for ticket in tickets:
+            call = await self._call(ticket) if ticket.response_id == reading.vendor_id else None
+            if call is None:
+                continue
+            ending, now = Ending(200, reading), self._store.now()
+            outcome = conclude(call.opening, ending, upstream.tariff, now)
+            has_receipt = call.receipt is not None and call.receipt.input_tokens is not None
+            if call.state == "held" or (reading.final and not has_receipt):
+                await self._books.merge(Waiting(call.opening, outcome, ()))
+
+    async def look(self, ticket: Ticket, headers: CIMultiDict[str]) -> bool:
+        """Ask the vendor once, book any receipt, and say whether the response is over."""
+        upstream, path = self.upstream_of(ticket), f"/responses/{ticket.response_id}"
+        if upstream is None or not is_plain(path):
+            return False
+        lookup = Lookup(upstream, "GET", path, ticket.query, headers, "responses")
+        pipeline = self._pipeline
+        try:
+            answer = await fetch(
+                pipeline.client, lookup, pipeline.limits.max_response_bytes, _POLL_SECONDS
+            )
+        except UpstreamFailed:
+            return False
+        reading = RESPONSES.read(answer.body, answer.status)
+        if answer.status == 200:
+            await self.settle([ticket], upstream, reading)
+        return answer.status == 200 and has_ended(reading)
+
+    async def deleted(self, ticket: Ticket) -> None:
+        """The response is gone, and with it any receipt that it had yet to give."""
+        call = await self._call(ticket)
+        if call is not None and call.state == "held":
+            await self._books.merge(Waiting(call.opening, abandoned(call, self._store.now()), ()))
+        await self._store.apply(Change(drop_docs=[_key(ticket), _OPEN + ticket.call_id]))
+        self._watched.pop(ticket.call_id, None)
+        self._unsaved.pop(ticket.call_id, None)
+
+    async def run(self) -> None:
+        """Poll for receipts that nobody fetches, until cancelled."""
+        adopt_at = 0
+        while True:
+            try:
+                if self._books.outage is None:
+                    for ticket in list(self._unsaved.values()):
+                        await self._save(ticket)
+                    if self._store.now() >= adopt_at:
+                        await self._adopt()
+                        adopt_at = self._store.now() + _ADOPT_EVERY
+                    await self._poll_due()
+            except StoreError as error:
+                self._books.failed(error)
+            await asyncio.sleep(_TICK_SECONDS)
+
+    def _watch(self, ticket: Ticket, headers: CIMultiDict[str]) -> None:
+        if len(self._watched) < WATCHED_MAX:
+            headers = headers.copy()
+            for name in ("Content-Type", "Accept", "Idempotency-Key"):
+                headers.popall(name, None)
+            self._watched[ticket.call_id] = _Watch(ticket, headers, self._store.now() + _PAUSE_MIN)
+
+    async def _save(self, ticket: Ticket) -> None:
+        body = json.encode(ticket)
+        puts = [Put(_key(ticket), 0, body), Put(_OPEN + ticket.call_id, 0, body)]
+        await self._store.apply(Change(puts=puts))
+        # The vendor goes on even if this process dies, so the hold must outlast it.
+        await self._store.renew([ticket.call_id], self._last_moment(ticket))
+        self._unsaved.pop(ticket.call_id, None)
+
+    async def _adopt(self) -> None:
+        after = None
+        while page := await self._store.scan_docs(Span(_OPEN, after, limit=_PAGE)):
+            for _, doc in page:
+                ticket = json.decode(doc.body, type=Ticket)
+                if self._store.now() > self._last_moment(ticket):
+                    await self._stop_polling(ticket)
+                elif not ticket.own_key and ticket.call_id not in self._watched:
+                    self._watch(ticket, CIMultiDict())
+            after = page[-1][0]
+
+    async def _poll_due(self) -> None:
+        now = self._store.now()
+        due = sorted((w for w in self._watched.values() if w.due <= now), key=lambda w: w.due)
+        polls = map(self._poll, due[:_POLLS_AT_ONCE])
+        for failure in await asyncio.gather(*polls, return_exceptions=True):
+            if isinstance(failure, StoreError):
+                raise failure
+            if failure is not None:  # One response's fault must not stop the others' polls.
+                log.error("Polling for a background response failed", exc_info=failure)
+
+    async def _poll(self, watch: _Watch) -> None:
+        ticket, now = watch.ticket, self._store.now()
+        pause = int((now - ticket.started_at) * _PAUSE_SHARE)
+        watch.due = now + max(_PAUSE_MIN, min(pause, _PAUSE_MAX))
+        if ticket.call_id in self._books.live or ticket.call_id in self._unsaved:
+            return
+        call = await self._call(ticket)
+        over = call is not None and call.state in ("settled", "released")
+        if over or not watch.polls_left or now > self._last_moment(ticket):
+            await self._stop_polling(ticket)
+        elif await self.look(ticket, watch.headers):
+            watch.polls_left -= 1
+
+    async def _stop_polling(self, ticket: Ticket) -> None:
+        await self._store.apply(Change(drop_docs=[_OPEN + ticket.call_id]))
+        self._watched.pop(ticket.call_id, None)
+
+    async def _call(self, ticket: Ticket) -> Call | None:
+        [entries] = await self._store.entries([ticket.call_id])
+        return decode_call(entries) if entries else None
+
+    def _last_moment(self, ticket: Ticket) -> int:
+        return ticket.started_at + int(self._pipeline.limits.background_seconds * SECOND)
+
+
+class BackgroundRelay(Relay):
+    """Tells `on_id` the response's id before the caller can learn it."""
+
+    __slots__ = ("on_id",)
+
+    on_id: Callable[[str], Awaitable[None]] | None
+
+    async def body(self) -> bytes:
+        body = await super().body()
+        await self._tell(self._ending.reading)
+        return body
+
+    async def chunk(self) -> bytes | None:
+        data = await super().chunk()
+        if self.on_id is not None and self._reader is not None:
+            await self._tell(self._reader.reading())
+        return data
+
+    def finish(self) -> tuple[Ending, bytes]:
+        ending, tail = super().finish()
+        reading = ending.reading
+        if self.streaming and reading is not None and reading.vendor_id and not has_ended(reading):
+            # However its stream ended, the response itself goes on.
+            reading.pending, reading.final, reading.error = True, False, None
+            reading.stop = "unknown"
+        return ending, tail
+
+    async def _tell(self, reading: Reading | None) -> None:
+        if self.on_id is not None and self.status < 300 and reading and reading.vendor_id:
+            on_id, self.on_id = self.on_id, None
+            await on_id(reading.vendor_id)
