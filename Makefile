@@ -4,7 +4,7 @@
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin:/usr/sbin
 
-.PHONY: help run demo test lint format constraints clean venv dev-venv test-tools bench-tools
+.PHONY: help run demo test bench lint format dashboards constraints clean venv dev-venv test-tools bench-tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -27,11 +27,17 @@ lint: dev-venv ## Lint and check types
 format: dev-venv ## Format the code
 	$(BIN)/ruff format .
 
+dashboards: dev-venv ## Rebuild dashboards/grafana/*.json
+	$(BIN)/python -m dashboards.build
+
 constraints: ## Pin dependencies in deploy/constraints.txt (ARGS=--upgrade moves the pins)
 	@sh scripts/python-env.sh constraints $(ARGS)
 
-bench-tools: ## Install wrk and nginx
-	@sh scripts/install-tools.sh wrk nginx
+bench: dev-venv bench-tools ## Run the benchmarks (ARGS="speed --no-litellm" for a quick one)
+	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+bench-tools:
+	@sh scripts/install-tools.sh wrk nginx redis-server
 
 clean: ## Remove environments, caches and builds
 	rm -rf .venv .tools .bench build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
