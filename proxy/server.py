@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import signal
 import socket
 import sys
@@ -22,6 +23,7 @@ from proxy.http.app import build_app
 from proxy.http.connection import Connection
 from proxy.reloading import Reloader
 from proxy.settings import ConfigError, Settings
+from proxy.workers import Supervisor, Tether
 
 log = logging.getLogger("threebooks")
 
@@ -92,23 +94,43 @@ def serve(load: Callable[[], Settings]) -> None:
     setup = Setup.of(load())
     logs.configure(setup.settings.log)
     _raise_file_limit()
-    run_worker(setup, listen(setup.settings), load)
+    count = setup.settings.workers
+    if count > 1 and sys.platform == "win32":
+        raise ConfigError("Windows cannot run several workers. Use --workers 1.")
+    listener = listen(setup.settings)
+    if count == 1:
+        run_worker(setup, listener, load)
+        return
+    url = url_of(listener)
+    Supervisor(
+        setup,
+        listener,
+        lambda current, own, tether: run_worker(current, own, load, tether),
+        lambda store: _announce(url, f"{store} with {count} workers"),
+    ).run()
 
 
-def run_worker(setup: Setup, listener: socket.socket, load: Callable[[], Settings]) -> None:
+def run_worker(
+    setup: Setup,
+    listener: socket.socket,
+    load: Callable[[], Settings],
+    tether: Tether | None = None,
+) -> None:
     with asyncio.Runner(loop_factory=_loop_factory()) as runner:
-        runner.run(_until_signalled(setup, listener, load))
+        runner.run(_until_signalled(setup, listener, load, tether))
 
 
 async def _until_signalled(
-    setup: Setup, listener: socket.socket, load: Callable[[], Settings]
+    setup: Setup, listener: socket.socket, load: Callable[[], Settings], tether: Tether | None
 ) -> None:
     loop, stop, url = asyncio.get_running_loop(), asyncio.Event(), url_of(listener)
     this = asyncio.current_task()
 
     def on_stop(number: int) -> None:
         # Only a second Ctrl-C is impatience: a supervisor may well send SIGTERM twice.
-        if stop.is_set() and number == signal.SIGINT and this is not None:
+        impatient = stop.is_set() and number == signal.SIGINT
+        # Cancelling again would cut short the booking of the calls that the first time cut.
+        if impatient and this is not None and not this.cancelling():
             this.cancel()
         stop.set()
 
@@ -124,10 +146,34 @@ async def _until_signalled(
         # What start-up made lives for ever, so the collector need never look at it again.
         gc.freeze()
         gc.set_threshold(20_000, 20, 20)
-        log.info(
-            "threebooks %s is serving %s/v1 on %s", __version__, url, daemon.ledger.store.location
-        )
+        if tether is None:
+            _announce(url, daemon.ledger.store.location)
+        else:
+            _report_to(tether, daemon, stop)
         await stop.wait()
+
+
+def _announce(url: str, store: str) -> None:
+    log.info("threebooks %s is serving %s/v1 on %s", __version__, url, store)
+
+
+def _report_to(tether: Tether, daemon: Daemon, stop: asyncio.Event) -> None:
+    loop = asyncio.get_running_loop()
+
+    def orphaned() -> None:
+        loop.remove_reader(tether.fileno())
+        log.warning("The supervisor is gone, so this worker is stopping")
+        stop.set()
+
+    def reloaded(accepted: bool) -> None:
+        if accepted:
+            tether.reloaded(daemon.settings)
+
+    loop.add_reader(tether.fileno(), orphaned)
+    # uvloop has just made it non-blocking, and a long message has to be sent whole.
+    os.set_blocking(tether.fileno(), True)
+    daemon.on_reload.append(reloaded)
+    tether.ready(daemon.ledger.store.location)
 
 
 async def _check_store(daemon: Daemon) -> None:
