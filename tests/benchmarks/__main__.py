@@ -1,0 +1,26 @@
+"""`make bench`. docs/performance.md gives the method and the current figures."""
+
+import argparse
+import resource
+import tempfile
+from pathlib import Path
+
+from tests.benchmarks import scale, speed, streams
+
+PARTS = {"speed": speed.run, "streams": streams.run, "scale": scale.run, "soak": streams.soak}
+
+parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
+parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
+parser.add_argument("--seconds", type=int, default=4, help="the length of one run of wrk")
+parser.add_argument("--rounds", type=int, default=5, help="runs to take the median of")
+parser.add_argument("--soak-seconds", type=int, default=240)
+parser.add_argument("--no-litellm", action="store_true", help="leave the LiteLLM proxy out")
+options = parser.parse_args()
+if unknown := set(options.parts) - set(PARTS):
+    parser.error(f"no such part: {', '.join(unknown)}")
+
+_, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (16_384 if hard < 0 else min(16_384, hard), hard))
+for part in options.parts or PARTS:
+    with tempfile.TemporaryDirectory(prefix="threebooks-bench-") as directory:
+        PARTS[part](Path(directory), options)
