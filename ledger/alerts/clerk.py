@@ -141,7 +141,8 @@ class Clerk:
 
     async def _shelve(self) -> None:
         waiting = self.lookout.waiting
-        if (found := list(waiting.values())) and await asyncio.to_thread(self._write, found):
+        found = list(waiting.values())
+        if await asyncio.to_thread(self._write, found):
             for finding in found:
                 waiting.pop(finding.identity, None)
         self._survey_at = 0

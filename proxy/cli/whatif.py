@@ -1,3 +1,212 @@
+"""`threebooks whatif`: what another config would have done to the recorded history."""
+
+import asyncio
+import os
+import sys
+import time
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Final
+
 import typer
 
+from ledger.errors import BadRequest
+from proxy.cli.common import AsJson, DataDir, print_json, settings_for_store
+
+if TYPE_CHECKING:
+    from ledger.stores.base import Store
+    from ledger.whatif import Models
+    from proxy.settings import Settings
+
 app = typer.Typer()
+
+_LISTED: Final = 50
+_LISTED_IN_JSON: Final = 10_000
+_MODELS_REMEMBERED: Final = 4_096
+_STORE_SECONDS: Final = 60
+_PROGRESS_SECONDS: Final = 2
+
+
+@app.command()
+def whatif(
+    proposed: Annotated[Path, typer.Argument(metavar="CONFIG", help="The proposed config.")],
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            "--config", "-c", metavar="FILE", help="Where to find the ledger, if not as in CONFIG."
+        ),
+    ] = None,
+    data_dir: DataDir = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Replay from this date or time (UTC).")
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Stop before this date or time (UTC).")
+    ] = None,
+    archive: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Replay this archive, not the ledger.")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="List at most this many tasks.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Replay the history under a proposed config, and list the tasks that it would have hit."""
+    from ledger import whatif as replaying
+    from ledger.ids import parse_time
+    from proxy.calls.steer import STEERABLE
+
+    start = None if since is None else parse_time(since, "--since")
+    end = None if until is None else parse_time(until, "--until")
+    if start is not None and end is not None and start >= end:
+        raise BadRequest("--since must be before --until.", "--since")
+    settings = current = settings_for_store(proposed, data_dir)
+    if config or os.environ.get("THREEBOOKS_CONFIG"):
+        current = settings_for_store(config, data_dir)
+    models = _models(settings)
+
+    async def run() -> dict[str, Any]:
+        store = _open(current, archive)
+        try:
+            return await replaying.whatif(
+                store,
+                settings.policy(),
+                models,
+                STEERABLE,
+                since=start,
+                until=end,
+                limit=limit or (_LISTED_IN_JSON if as_json else _LISTED),
+                progress=_progress(),
+            )
+        finally:
+            await store.close()
+
+    result = asyncio.run(run())
+    if as_json:
+        print_json(result)
+    else:
+        _show(result)
+
+
+def _open(settings: "Settings", archive: Path | None) -> "Store":
+    from ledger.stores import SQLITE_FILE_NAME, open_sqlite_file
+    from proxy.home import store_of
+
+    if archive is None and settings.store.url is not None:
+        return store_of(settings, _STORE_SECONDS)
+    return open_sqlite_file(archive or settings.data_dir / SQLITE_FILE_NAME, read_only=True)
+
+
+def _models(settings: "Settings") -> "Models":
+    from ledger.outcomes import Tariff
+    from ledger.whatif import Model
+    from proxy.calls.steer import usual_level
+    from proxy.calls.upstreams import Router
+
+    prices = settings.price_book()
+    router = Router(settings, prices)
+    router.check_models(settings)
+
+    @lru_cache(_MODELS_REMEMBERED)
+    def find(api: str, vendor: str | None, name: str) -> Model | None:
+        if vendor is None:
+            try:
+                route = router.route(api, name)
+            except BadRequest:
+                return None
+            card, tariff = route.card, route.upstream.tariff
+        else:
+            serving = (u.tariff for u in router.upstreams if u.vendor == vendor and u.matches(name))
+            card, tariff = prices.card(vendor, name), next(serving, Tariff(prices))
+        return Model(card, tariff, bool(card.reasons) and usual_level(card) != "none")
+
+    return find
+
+
+def _progress() -> Callable[[int, int], None]:
+    from ledger.ids import iso
+
+    told = time.monotonic()
+
+    def tell(calls: int, at: int) -> None:
+        nonlocal told
+        if time.monotonic() - told >= _PROGRESS_SECONDS:
+            told = time.monotonic()
+            print(f"Replayed {calls:,} calls, up to {iso(at)[:19]}Z", file=sys.stderr)
+
+    return tell
+
+
+def _show(result: dict[str, Any]) -> None:
+    from proxy.cli.tables import add_row, console, counted, moment, money, say, table
+
+    totals = result["totals"]
+    if not result["calls"]:
+        say("There are no recorded calls to replay.")
+        return
+    say(
+        f"Replayed {counted(result['calls'], 'call')} of {counted(totals['tasks'], 'task')}, from "
+        f"{moment(result['first_call_at'])} to {moment(result['last_call_at'])} UTC."
+    )
+    say(
+        f"Recorded: {_cost(totals['recorded'])}. Under this config: {_cost(totals['replayed'])}. "
+        f"Saved: {_cost(totals['saved'])}."
+    )
+    if lifted := result["refusals_lifted"]:
+        say(f"{counted(lifted, 'refused call')} would have been made, at an unknown cost.")
+    say()
+    types = table(
+        "Task type", ">Tasks", ">p50", ">p95", ">p99", ">Cost unknown", ">Stopped", ">Degraded",
+        ">Clamped", ">Saved",
+    )  # fmt: skip
+    for row in result["task_types"]:
+        costs = (money(row["usd_per_task"][name], 4) for name in ("p50", "p95", "p99"))
+        counts = (row[name] for name in ("tasks_of_unknown_cost", "stopped", "degraded", "clamped"))
+        add_row(types, row["task_type"], row["tasks"], *costs, *counts, _cost(row["saved"]))
+    console().print(types)
+    say()
+    if result["tasks"]:
+        _show_tasks(result["tasks"])
+    else:
+        say("No task would have been stopped, degraded or clamped.")
+    if more := totals["affected"] - len(result["tasks"]):
+        say(f"{more:,} more would have saved less. Raise --limit to list them.")
+    say()
+    say("What a replay cannot know:", "dim")
+    for note in result["notes"]:
+        say(f"- {note}", "dim")
+
+
+def _show_tasks(tasks: list[dict[str, Any]]) -> None:
+    from proxy.cli.tables import add_row, console, table
+
+    listed = table("Task", "Type", "Would be", "From call", "By", "How", ">Recorded", ">Saved")
+    for task in tasks:
+        name = task["id"] if task["scope"] == "default" else f"{task['id']} ({task['scope']})"
+        head, tail = (name, task["type"]), (_cost(task["recorded"]), _cost(task["saved"]))
+        for effect in task["effects"]:
+            number = effect["call_number"]
+            where = f"{number:,} of {task['calls']:,}" if number else "a sub-task's"
+            action = effect["action"].replace("_", " ")
+            add_row(listed, *head, action, where, _cause(task, effect), effect["detail"], *tail)
+            head = tail = ("", "")
+    console().print(listed)
+
+
+def _cause(task: dict[str, Any], effect: dict[str, Any]) -> str:
+    account = effect["account"]
+    if account is None:
+        return f"per call: {effect['dimension']}"
+    own = account["kind"] == "ledger" or (account["kind"], account["id"]) == ("task", task["id"])
+    owner = account["kind"] if own else f"{account['kind']} {account['id']}"
+    period = f" per {account['per']}" if account["per"] else ""
+    return f"{owner}: {effect['dimension']}{period}"
+
+
+def _cost(cost: dict[str, Any]) -> str:
+    from proxy.cli.tables import UNKNOWN, money
+
+    if not cost["unknown_calls"]:
+        return money(cost["usd"], 4)
+    return UNKNOWN if cost["known_usd"] == "0" else f"{money(cost['known_usd'], 4)} + {UNKNOWN}"

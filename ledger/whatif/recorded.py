@@ -1,0 +1,150 @@
+"""A recorded call as the planner sees a request, and what it would have cost if sent otherwise."""
+
+from collections.abc import Callable
+from typing import Final, NamedTuple
+
+from ledger.amounts import AMOUNT_MAX, Amounts
+from ledger.outcomes import Tariff
+from ledger.planning import Demand
+from ledger.pricing.card import ModelCard, Quote
+from ledger.pricing.numbers import PER_NANO
+from ledger.records import Call
+from ledger.usage import Usage
+
+#: The daemon counts the input of a larger body closely when room is short. The text is gone, so
+#: the replay takes the receipt's count, plus a quarter and the framing, as that count.
+_CLOSE_COUNT_FROM: Final = 9_216
+_FRAMING_TOKENS: Final = 1_024
+
+
+class Model(NamedTuple):
+    card: ModelCard
+    tariff: Tariff
+    #: Whether it reasons when a request says nothing about that.
+    reasons_unasked: bool
+
+
+#: Finds a model from an API, the vendor if that is known, and a name. None: nothing serves it.
+Models = Callable[[str, str | None, str], Model | None]
+
+
+class Recorded:
+    """Prices and bounds stay as they were recorded, except for a model that the call never saw."""
+
+    __slots__ = ("_cap", "_input", "_models", "call", "countable", "first_model")
+
+    def __init__(self, call: Call, models: Models, last_input: int) -> None:
+        """A refused call has no hold, so it is taken to be as large as its task's last."""
+        opening, limit = call.opening, call.opening.limit
+        self.call, self._models = call, models
+        held = limit.hold.amounts
+        self._input = held.total_tokens - held.output_tokens or last_input or _FRAMING_TOKENS
+        self._cap = None if limit.default_cap else limit.cap
+        #: The model before any degrade step.
+        self.first_model = opening.model
+        for gap in opening.gaps:
+            if gap.kind == "limit_clamped" and type(gap.expected) is int:
+                self._cap = max(gap.expected, self._cap or 0)
+            elif gap.kind == "budget_degraded" and gap.field == "model":
+                self.first_model = str(gap.expected)
+        self.countable = (
+            limit.hold.basis == "bytes"
+            and self._input > _CLOSE_COUNT_FROM
+            and call.receipt is not None
+            and call.receipt.input_tokens is not None
+        )
+
+    @property
+    def input_tokens(self) -> int:
+        return self._input
+
+    def count_closely(self) -> None:
+        counted = (self.call.receipt and self.call.receipt.input_tokens) or 0
+        self._input = min(self._input, counted + counted // 4 + _FRAMING_TOKENS)
+        self.countable = False
+
+    def demand(self, step_model: str | None) -> Demand:
+        opening, limit = self.call.opening, self.call.opening.limit
+        hold, held, model = limit.hold, limit.hold.amounts, self._model(step_model)
+        name = opening.model if model is None else model.card.model
+        quote, may_reason = None, hold.may_reason
+        if name == opening.model and held.calls and not held.unpriced:
+            fixed, held_input = held.usd - hold.output_usd, held.total_tokens - held.output_tokens
+            quote = Quote(
+                fixed * PER_NANO * self._input // (held_input or self._input),
+                hold.output_usd * PER_NANO // max(held.output_tokens, 1),
+            )
+        elif model is not None:
+            _, discount, region = model.tariff
+            quote = model.card.quote(self._input, discount=discount, region=region)
+            may_reason = model.card.reasons is not False
+        refusal = self.call.standing.refusal
+        if quote is None and refusal and refusal.code != "model_unpriced":
+            quote = Quote(0, 0)  # No rate was recorded, and the proposed config need not list one.
+        cap, most = self._cap, model and model.card.max_output_tokens
+        if name != opening.model and cap and most:
+            cap = min(cap, most)
+        reasoning = opening.budget.reasoning
+        return Demand(
+            opening.vendor,
+            name,
+            self._input,
+            hold.basis,
+            cap,
+            most or None,
+            quote,
+            limit.timeout_seconds or 0,
+            limit.choices,
+            may_reason=may_reason,
+            reasoning_on=bool(model and model.reasons_unasked) if reasoning is None else reasoning,
+            metered=hold.basis != "none",
+        )
+
+    def cut_short(self, cap: int | None) -> bool:
+        """Whether the answer would have run into a cap that its caller did not ask for."""
+        output = self.call.receipt and self.call.receipt.output_tokens
+        if cap is None or cap == self._cap or output is None:
+            return False
+        return output >= cap * self.call.opening.limit.choices
+
+    def charge(self, step_model: str | None, cap: int | None) -> Amounts:
+        """The recorded usage at that model's prices, with the output cut at that cap."""
+        call, model = self.call, self._model(step_model)
+        opening, charge, receipt = call.opening, call.standing.charge, call.receipt
+        output_usd = receipt.output_usd if receipt else 0
+        if call.state in ("held", "unconfirmed"):
+            output_usd = min(opening.limit.hold.output_usd, charge.usd)
+        if model is not None and model.card.model != opening.model:
+            usage = Usage(
+                charge.total_tokens - charge.output_tokens,
+                charge.output_tokens,
+                (receipt and receipt.cache_read_tokens) or 0,
+                (receipt and receipt.cache_write_tokens) or 0,
+            )
+            card, (book, discount, region) = model.card, model.tariff
+            at = opening.started_at
+            cost = book.cost(
+                card.vendor, card.model, None, usage, at=at, discount=discount, region=region
+            )
+            usd, output_usd = (min(cost.usd, AMOUNT_MAX), cost.output_usd) if cost else (0, 0)
+            charge = charge._replace(usd=usd, unpriced=int(cost is None))
+        if cap is None or cap == opening.limit.cap:
+            return charge
+        output = cap * opening.limit.choices
+        if (cut := charge.output_tokens - output) <= 0:
+            return charge
+        return charge._replace(
+            usd=charge.usd - output_usd * cut // charge.output_tokens,
+            total_tokens=charge.total_tokens - cut,
+            output_tokens=output,
+            reasoning_tokens=min(charge.reasoning_tokens, output),
+        )
+
+    def _model(self, step_model: str | None) -> Model | None:
+        opening = self.call.opening
+        for name in (step_model, self.first_model):
+            if name and name != opening.model and (found := self._models(opening.api, None, name)):
+                return found
+            if name == opening.model:
+                break
+        return self._models(opening.api, opening.vendor, opening.model)

@@ -1,0 +1,138 @@
+"""The outbox and the clerk on both stores, under a clock that the test moves."""
+
+import asyncio
+from decimal import Decimal
+
+import pytest
+from msgspec.structs import replace
+
+from ledger import operator
+from ledger.accounts import SPENT, shared_terms
+from ledger.alerts import pending_count
+from ledger.alerts.clerk import Clerk
+from ledger.alerts.outbox import CLAIM, DAY, Outbox, list_alerts
+from ledger.alerts.records import Finding
+from ledger.amounts import NANO, SECOND
+from ledger.ids import parse_time
+from ledger.ledger import Ledger
+from ledger.policy import Ceiling, Policy
+from ledger.records import Refusal
+from ledger.stores import open_store
+from ledger.stores.base import Change, Posting
+
+MIDNIGHT = parse_time("2026-07-01", "time")
+FOUND = Finding("one", "threshold", MIDNIGHT, {"message": "Half."})
+
+
+class Clock:
+    at = MIDNIGHT
+
+    def __call__(self):
+        return self.at
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+async def store(store_config, tmp_path, clock):
+    name = store_config.get("name", "test")
+    store = open_store(store_config.get("url"), tmp_path, name=name, clock=clock)
+    yield store
+    await store.close()
+
+
+async def listed(store, kind=None):
+    return (await list_alerts(store, kind=kind)).items
+
+
+async def test_one_process_makes_an_alert_and_one_holds_each_delivery(store, clock):
+    boxes = [Outbox(store) for _ in range(5)]
+    made = await asyncio.gather(*(box.add(FOUND, ["a", "b"]) for box in boxes))
+    claims = await asyncio.gather(*(box.claim("a") for box in boxes))
+    [alert], [lost] = filter(None, made), filter(None, claims)
+    assert await pending_count(store) == 2
+
+    clock.at += CLAIM
+    taken_over = await boxes[0].claim("a")
+    assert taken_over.alert.id == alert.id
+    await boxes[0].finish(taken_over, None)
+    await boxes[1].finish(lost, None)
+
+    assert await pending_count(store) == 1
+    assert [d["state"] for d in (await listed(store))[0]["deliveries"]] == ["delivered", "pending"]
+
+
+async def test_retries_back_off_to_a_minute_and_end_after_three_days(store, clock):
+    box, pauses = Outbox(store), []
+    await box.add(FOUND, ["a"])
+    for _ in range(9):
+        delivery = await box.finish(await box.claim("a"), "answered 503")
+        pauses.append((delivery.at - clock.at) / SECOND)
+        clock.at = delivery.at - 1
+        assert await box.claim("a") is None
+        clock.at += 1
+    assert pauses == [0.5, 1, 2, 4, 8, 16, 32, 60, 60]
+
+    clock.at += 3 * DAY
+    assert (await box.finish(await box.claim("a"), "answered 503")).state == "abandoned"
+    assert await pending_count(store) == 0
+
+
+async def test_old_alerts_are_dropped_and_not_raised_again(store, clock):
+    box = Outbox(store)
+    await box.add(FOUND, ["removed"])
+    await box.add(replace(FOUND, identity="lapsed", lapses=MIDNIGHT + DAY), [])
+    clock.at += 29 * DAY
+    await box.tidy([])
+    assert (len(await listed(store)), await pending_count(store)) == (2, 0)
+
+    clock.at += 2 * DAY
+    await box.tidy([])
+
+    assert await listed(store) == []
+    assert await box.add(FOUND, []) is None
+    assert not await box.has("lapsed")
+
+
+def clerk_of(store, tmp_path, policy):
+    clerk = Clerk(Ledger(store, policy, tmp_path), tmp_path, lambda kind: [], lambda alert: None)
+    clerk.lookout.configure([Decimal("0.5")], policy.zone, 10, 300)
+    return clerk
+
+
+@pytest.mark.parametrize(
+    ("minutes", "usd", "runs_out"),
+    [(5, 4, None), (360, 2, None), (360, 4, "2026-07-01T15:00:00Z"), (360, 10, None)],
+)
+async def test_a_forecast_needs_time_and_a_pace(store, clock, tmp_path, minutes, usd, runs_out):
+    policy = Policy(ceilings=(Ceiling({"usd": 10 * NANO}, per="day"),))
+    clock.at += minutes * 60 * SECOND
+    spent = Posting(shared_terms(policy, None, clock.at).accounts, [(SPENT, usd * NANO)])
+    await store.apply(Change(at=clock.at, postings=[spent]))
+
+    for _ in range(2):
+        await clerk_of(store, tmp_path, policy).round()
+
+    told = [(a["runs_out_at"], a["projected"]) for a in await listed(store, "forecast")]
+    assert told == ([(runs_out, "16")] if runs_out else [])
+    assert len(await listed(store, "threshold")) == (usd >= 5)
+
+
+async def test_each_pause_alerts_whoever_made_it(store, clock, tmp_path):
+    async def pause(task):
+        why = Refusal("low_agreement", "The samples disagree.")
+        return replace(task, status="paused", pause=why, paused_at=clock.at), {}
+
+    clerk = clerk_of(store, tmp_path, Policy())
+    await clerk.round()
+    for _ in range(2):
+        clock.at += 10 * SECOND
+        await operator.edit_task(store, "default", "vote", pause, "paused", "test", create=True)
+        await clerk.round()
+        await clerk_of(store, tmp_path, Policy()).round()
+        await operator.approve(store, Policy(), "default", "vote", {}, "test")
+
+    assert [(a["task"], a["code"]) for a in await listed(store)] == [("vote", "low_agreement")] * 2
