@@ -79,6 +79,10 @@ class Positions:
         self._shared_terms: dict[str, tuple[Key | None, Terms]] = {}
         self._rows: dict[str, Row] = {}
 
+    def remembered(self, claim: Claim) -> Task | None:
+        known = self._tasks.get(layout.task_key(claim.scope, claim.task))
+        return None if known is None else known[1]
+
     def guess(self, claim: Claim, now: int) -> Position:
         """The position as last seen. A task that was never seen is taken to be new."""
         chain = [self._link(claim, self._tasks.get(layout.task_key(claim.scope, claim.task)), now)]

@@ -10,7 +10,13 @@ from ledger.stores.base import StoreError
 from proxy import __version__, alerts, metrics, retention, ui
 from proxy.daemon import Daemon
 from proxy.dialects import CHAT
-from proxy.http import bill_routes, ledger_routes, model_routes, report_routes  # noqa: F401
+from proxy.http import (  # noqa: F401
+    bill_routes,
+    ledger_routes,
+    model_routes,
+    report_routes,
+    verifier_routes,
+)
 from proxy.http.errors import error_response, json_response
 
 

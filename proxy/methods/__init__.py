@@ -1,14 +1,26 @@
-from aiohttp import web
+"""Reasoning methods. The rest of the package is imported by the first request that needs it."""
 
-from proxy.calls.order import Order
-from proxy.daemon import Daemon
-from proxy.http.replies import Responder
+from typing import TYPE_CHECKING, Final
+
+if TYPE_CHECKING:
+    from aiohttp import web
+
+    from proxy.calls.order import Order
+    from proxy.daemon import Daemon
+    from proxy.http.replies import Responder
+
+#: The fields of a chat request that are ours. None reaches a vendor.
+FIELDS: Final = frozenset(
+    {"agent_mode", "cot_config", "consistency_config", "best_of_config", "stream_format"}
+)
 
 
-def may_apply(daemon: Daemon, order: Order) -> bool:
+def may_apply(daemon: "Daemon", order: "Order") -> bool:
     """Whether a chat request may want a method. Every chat request pays for this check."""
-    return False
+    return daemon.settings.has_default_method or not FIELDS.isdisjoint(order.body)
 
 
-async def respond(daemon: Daemon, order: Order, responder: Responder) -> web.StreamResponse:
-    return await responder.finish(await daemon.pipeline.run(order, responder))
+async def respond(daemon: "Daemon", order: "Order", responder: "Responder") -> "web.StreamResponse":
+    from proxy.methods import entry
+
+    return await entry.respond(daemon, order, responder)

@@ -1,0 +1,186 @@
+"""Chain of thought: one call, whose steps and answer are parsed as they come."""
+
+from typing import Final
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from ledger.admission import Declined
+from ledger.gaps import changed_fields
+from ledger.planning import Rows
+from ledger.records import Call, Gap
+from ledger.usage import Reading
+from proxy.calls.order import Reply, Sink
+from proxy.dialects.base import Json
+from proxy.dialects.replies import mapping, parse
+from proxy.dialects.sse import EventStream
+from proxy.http.replies import Responder
+from proxy.methods import prompts, wire
+from proxy.methods.run import Run
+from proxy.methods.sampling import patience_after
+from proxy.methods.trace import Found, Step, TraceParser
+
+#: The most characters of a trace, and of its answer, that the books keep.
+STORED_LENGTH_MAX: Final = 100_000
+#: What is left of a message when its reasoning is hidden, beside the answer.
+_WITH_ANSWER: Final = ("role", "refusal")
+
+
+async def respond(run: Run, responder: Responder) -> web.StreamResponse:
+    config, parser = run.choice.method.cot_config, TraceParser()
+    relay = _Relay(run, responder, parser) if run.order.ask.stream else None
+    reply = await _call(run, prompts.instructed(run.order.body, prompts.for_chain(config)), relay)
+    if relay is not None and reply.streamed:
+        return await responder.end_stream(await relay.end(reply))
+    completion = wire.completion_of(reply)
+    if completion is None:
+        return wire.failure(run, reply)
+    parser.feed(wire.content_of(completion))
+    parser.close(reply.call.standing.stop == "complete")
+    metadata = await _conclude(run, parser, reply.call)
+    if config.show_reasoning:
+        return wire.result(run, reply, completion, metadata, parser.steps)
+    choice = wire.choice_of(completion)
+    message = _without_reasoning(choice["message"]) | {"content": parser.answer}
+    completion = completion | {"choices": [choice | {"message": message, "logprobs": None}]}
+    return wire.result(run, reply, completion, metadata)
+
+
+async def _call(run: Run, body: Json, sink: Sink | None) -> Reply:
+    """Scale the cap, unless that would get a call refused that fits with the caller's own."""
+    order, scale = run.order, run.choice.method.cot_config.cap_scale
+    most = run.daemon.pipeline.router.route("chat", order.ask.model).card.max_output_tokens
+    scaled = {
+        field: max(cap, min(int(cap * scale), most or int(cap * scale)))
+        for field, cap in order.ask.limits.items()
+        if isinstance(cap, int)
+    }
+    if all(cap == order.ask.limits[field] for field, cap in scaled.items()):
+        return await run.call(body, sink)
+    try:
+        return await run.call(body | scaled, sink, optional=True)
+    except Declined as declined:
+        clamped = changed_fields("limit_clamped", dict(scaled), order.ask.limits, "ceiling")
+        patience = patience_after(declined, order)
+        return await run.call(body, sink, gaps=(*order.gaps, *clamped), patience_seconds=patience)
+
+
+async def _conclude(run: Run, parser: TraceParser, call: Call) -> Json:
+    config, status = run.choice.method.cot_config, str(call.standing.stop or "unknown")
+    if status == "complete" and not parser.answer:
+        status = "no_answer"
+    answer = parser.answer if status == "complete" else None
+    if (count := len(parser.steps)) > config.max_steps:
+        gap = Gap("steps_exceeded", "max_steps", config.max_steps, count, "vendor")
+        await run.add_gap(call.id, gap)
+    if run.settings.methods.store_traces:
+        await run.add_event(
+            "trace",
+            call_id=call.id,
+            status=status,
+            trace=parser.trace[:STORED_LENGTH_MAX],
+            answer=answer and answer[:STORED_LENGTH_MAX],
+        )
+    steps = [{"step_number": number, "content": content} for number, content in parser.steps]
+    return run.metadata(
+        status, strategy=config.strategy, answer=answer, steps=steps, trace=parser.trace
+    )
+
+
+def _without_reasoning(message: Json) -> Json:
+    return {key: message[key] for key in _WITH_ANSWER if key in message}
+
+
+class _Chunks(EventStream):
+    """Collects the JSON of each event."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.taken: list[Json] = []
+
+    def take(self, name: bytes, data: bytes) -> bool:
+        if chunk := mapping(parse(data)):
+            self.taken.append({"error": chunk} | chunk if name == b"error" else chunk)
+        return True
+
+    def reading(self) -> Reading:
+        return self.seen
+
+
+class _Relay:
+    """A `Sink` that rewrites the stream. Its end waits until the call is in the books."""
+
+    def __init__(self, run: Run, responder: Responder, parser: TraceParser) -> None:
+        self._run, self._responder, self._parser = run, responder, parser
+        self._shows = run.choice.method.cot_config.show_reasoning
+        self._chunks = _Chunks()
+        self._room = run.settings.limits.max_response_bytes
+        self._like: Json = {}
+        self._finish: object = None
+        self._error: object = None
+
+    async def start(self, call: Call, rows: Rows, headers: CIMultiDict[str]) -> None:
+        headers["X-Ledger-Request-Id"] = self._run.order.request_id
+        await self._responder.start(call, rows, headers)
+        if self._run.choice.events:
+            await self._responder.write(wire.first_event(self._run))
+
+    async def write(self, data: bytes) -> None:
+        self._chunks.feed(data)
+        if rewritten := self._rewritten():
+            await self._responder.write(rewritten)
+
+    async def end(self, reply: Reply) -> bytes:
+        run, parser = self._run, self._parser
+        self._chunks.feed(reply.body)
+        self._chunks.tail()
+        last = self._rewritten()
+        last += self._told(parser.close(reply.call.standing.stop == "complete"))
+        metadata = await _conclude(run, parser, reply.call)
+        if self._room < 0:
+            message = "The reply is larger than limits.max_response_bytes."
+            self._error = {"code": "upstream_error", "type": "server_error", "message": message}
+            metadata |= {"status": "error", "answer": None}
+        if run.choice.events:
+            last += wire.event(run, "error", error=self._error) if self._error else b""
+            return last + wire.last_events(run, metadata)
+        if self._error:
+            return last + wire.data({"error": self._error, "threebooks": metadata})
+        return last + wire.last_chunks(run, self._like, self._finish, metadata)
+
+    def _rewritten(self) -> bytes:
+        chunks, self._chunks.taken = self._chunks.taken, []
+        return b"".join(map(self._rewrite, chunks))
+
+    def _rewrite(self, chunk: Json) -> bytes:
+        choice = wire.choice_of(chunk)
+        self._error = chunk.get("error") or choice.get("error") or self._error
+        if not choice:
+            return b""
+        self._like, self._finish = chunk, choice.get("finish_reason") or self._finish
+        fields = mapping(choice.get("delta"))
+        text = prompts.text_of(fields.get("content"))
+        self._room -= len(text)
+        if self._room < 0:
+            return b""
+        told = self._told(self._parser.feed(text))
+        if self._run.choice.events:
+            shown = text and self._shows
+            return wire.event(self._run, "llm_token", token=text) + told if shown else told
+        if self._shows:
+            return wire.chunk(chunk, [choice | {"finish_reason": None}]) if fields else b""
+        kept = {key: value for key, value in _without_reasoning(fields).items() if value}
+        return wire.chunk(chunk, wire.delta(kept)) + told if kept else told
+
+    def _told(self, found: list[Found]) -> bytes:
+        """What the parser's findings add: steps beside a shown trace, else the answer."""
+        run, events = self._run, self._run.choice.events
+        if self._shows:
+            steps = [each for each in found if events and isinstance(each, Step)]
+            return b"".join(wire.step_event(run, step) for step in steps)
+        text = "".join(each for each in found if isinstance(each, str))
+        if not text:
+            return b""
+        if events:
+            return wire.event(run, "llm_token", token=text)
+        return wire.chunk(self._like, wire.delta({"content": text}))

@@ -1,0 +1,125 @@
+"""Which method a request gets: its own fields over its task type's default."""
+
+from typing import Final, NamedTuple
+
+from pydantic import ValidationError
+
+from ledger.errors import BadRequest
+from ledger.policy import DEFAULT
+from ledger.standings import find_task
+from ledger.stores.base import StoreError
+from proxy.calls.order import Order
+from proxy.daemon import Daemon
+from proxy.dialects.base import Json
+from proxy.dialects.replies import mapping
+from proxy.settings.errors import Origins, Problem
+from proxy.settings.methods import MethodChoice, TaskMethodSettings
+
+_CONFIGS: Final = ("cot_config", "consistency_config", "best_of_config")
+
+
+class Choice(NamedTuple):
+    method: MethodChoice
+    task_type: str
+    on_low_agreement: str
+    #: Whether a stream is to be named events.
+    events: bool
+
+
+async def choose(daemon: Daemon, order: Order) -> Choice | None:
+    """None is an ordinary call. Raises BadRequest, naming the field."""
+    body, stream_format = order.body, order.body.get("stream_format")
+    if stream_format not in (None, "openai", "events"):
+        raise BadRequest('stream_format must be "openai" or "events".', "stream_format")
+    events = stream_format == "events"
+    if events and not order.ask.stream:
+        raise BadRequest('stream_format "events" needs stream: true.', "stream_format")
+    choice = None
+    if body.get("agent_mode", "") not in (None, "none"):
+        choice = await _choice(daemon, order, events)
+    if choice is None and events:
+        raise BadRequest('stream_format "events" needs an agent_mode.', "stream_format")
+    return choice
+
+
+async def _choice(daemon: Daemon, order: Order, events: bool) -> Choice | None:
+    body, task_type = order.body, await _bound_type(daemon, order)
+    settings = daemon.settings
+    known = settings.task_types.get(task_type)
+    default = (known and known.method) or TaskMethodSettings()
+    method = _merged(body, default, settings.methods.max_n)
+    named = "agent_mode" in body
+    if method.agent_mode == "none":
+        if not named and (stray := [name for name in _CONFIGS if body.get(name) is not None]):
+            raise BadRequest(f"{stray[0]} does nothing without an agent_mode.", "agent_mode")
+        return None
+    if obstacle := _obstacle(order, method):
+        if not named:
+            return None
+        field, why = obstacle
+        raise BadRequest(f"agent_mode {method.agent_mode} cannot serve {why}.", field)
+    # A tool's result, or an answer that the caller has begun, continues a turn.
+    if not named and body["messages"][-1].get("role") != "user":
+        return None
+    return Choice(method, task_type, default.on_low_agreement, events)
+
+
+async def _bound_type(daemon: Daemon, order: Order) -> str:
+    """The task's type, which only its first call has to name."""
+    claim, ledger = order.claim, daemon.ledger
+    if claim.task_type is not None or claim.lone:
+        return claim.task_type or DEFAULT
+    # A type never changes, so one that this process remembers is right.
+    task = ledger.admission.positions.remembered(claim)
+    if task is None or task.type is None:
+        try:
+            _, task = await find_task(ledger.store, claim.scope, claim.task) or (0, None)
+        except StoreError:
+            if ledger.policy.on_store_error != "allow":
+                raise
+    return (task and task.type) or DEFAULT
+
+
+def _merged(body: Json, default: TaskMethodSettings, max_n: int) -> MethodChoice:
+    values = default.model_dump(exclude_unset=True, exclude={"on_low_agreement"})
+    if "agent_mode" in body:
+        values["agent_mode"] = body["agent_mode"]
+    for name in _CONFIGS:
+        if isinstance(given := body.get(name), dict):
+            values[name] = values.get(name, {}) | given
+        elif given is not None:
+            values[name] = given
+    try:
+        method = MethodChoice.model_validate(values)
+        method.check_n(max_n)
+    except Problem as problem:
+        message = Origins().tell(problem.below, str(problem))
+    except ValidationError as error:
+        message = str(Origins().explain(error)).partition("\n")[0]
+    else:
+        return method
+    raise BadRequest(message, message.partition(": ")[0])
+
+
+def _obstacle(order: Order, method: MethodChoice) -> tuple[str, str] | None:
+    """The field that keeps a method from serving the request, and that in words."""
+    body = order.body
+    if not body["messages"]:
+        return "messages", "a request with no messages"
+    for field, switch in (("tools", "tool_choice"), ("functions", "function_call")):
+        if body.get(field) and body.get(switch) != "none":
+            return field, f"a request that offers {field}"
+    if order.ask.choices > 1:
+        return "n", "n above 1. Samples are counted by the n of its own config"
+    if body.get("audio") is not None or body.get("modalities") not in (None, [], ["text"]):
+        return "modalities", "a request for anything but text"
+    needs_marker = method.agent_mode == "chain_of_thought" or (
+        method.agent_mode == "self_consistency" and not method.consistency_config.answer_pattern
+    )
+    if needs_marker and is_structured(body):
+        return "response_format", "a response_format, which leaves no room for an ANSWER: line"
+    return None
+
+
+def is_structured(body: Json) -> bool:
+    return mapping(body.get("response_format")).get("type") not in (None, "text")

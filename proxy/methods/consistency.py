@@ -1,0 +1,192 @@
+"""Self-consistency: sample several answers, and give the one that most of them reach."""
+
+import asyncio
+from collections import Counter
+from fractions import Fraction
+from typing import Any
+
+from aiohttp import web
+from msgspec.structs import replace
+
+from ledger.operator import edit_task
+from ledger.policy import EFFORTS
+from ledger.records import Call, Gap, Refusal
+from ledger.refusals import asking
+from ledger.tasks import Task
+from proxy.calls.steer import usual_level
+from proxy.dialects import effort
+from proxy.dialects.base import Json
+from proxy.methods import prompts, wire
+from proxy.methods.answers import extract, normalise
+from proxy.methods.run import ACTOR, Run
+from proxy.methods.sampling import Draw, Sample, for_sampling
+
+
+def still_needed(votes: Counter[str], remaining: int) -> int:
+    """The fewest further samples after which the lead could be out of reach."""
+    first, second, *_ = *sorted(votes.values(), reverse=True), 0, 0
+    return max(0, (second + remaining - first) // 2 + 1)
+
+
+class Vote:
+    """One round of samples and its count."""
+
+    def __init__(self, run: Run, body: Json, raised: int = 0) -> None:
+        self._config = run.choice.method.consistency_config
+        self._answers: dict[str, str] = {}
+        self.draw = Draw(run, body, self._config.n, self._read, raised)
+
+    async def hold(self, needed: bool = True) -> None:
+        await self.draw.take(self._wave, needed)
+
+    def _wave(self, remaining: int) -> int:
+        return still_needed(self.votes, remaining) if self._config.early_stop else remaining
+
+    async def _read(self, sample: Sample) -> None:
+        if (text := sample.text) is None:
+            return
+        pattern = self._config.answer_pattern
+        answer = await asyncio.to_thread(extract, text, pattern) if pattern else extract(text)
+        if answer is not None:
+            self._answers[sample.id] = normalise(answer)
+
+    @property
+    def votes(self) -> Counter[str]:
+        return Counter(self._answers[call_id] for call_id in sorted(self._answers))
+
+    @property
+    def answer(self) -> str | None:
+        """Of answers with equal votes, the one whose sample began first."""
+        return next((answer for answer, _ in self.votes.most_common(1)), None)
+
+    @property
+    def agreement(self) -> Fraction:
+        return Fraction(max(self.votes.values(), default=0), len(self.draw.samples) or 1)
+
+    @property
+    def low(self) -> bool:
+        return self.answer is None or self.agreement < self._config.min_agreement
+
+    @property
+    def chosen(self) -> Sample:
+        """The first sample with the winning answer; else one that the model at least wrote."""
+        answer = self.answer
+        return min(
+            self.draw.samples,
+            key=lambda each: (self._answers.get(each.id) != answer, each.completion is None),
+        )
+
+    def view(self) -> Json:
+        return {
+            "answer": self.answer,
+            "agreement": float(self.agreement),
+            "votes": dict(self.votes.most_common()),
+            "samples": [
+                {"call_id": each.id, "stop": each.stop, "answer": self._answers.get(each.id)}
+                for each in self.draw.samples
+            ],
+        }
+
+
+async def respond(run: Run) -> web.Response:
+    config, body = run.choice.method.consistency_config, for_sampling(run)
+    # A pattern that looks for something else belongs to a prompt that asks for something else.
+    if config.answer_pattern is None or "ANSWER:" in config.answer_pattern.upper():
+        body = prompts.instructed(body, prompts.ANSWER_LINE)
+    vote = Vote(run, body)
+    await vote.hold()
+    if vote.chosen.completion is None:
+        return wire.failure(run, vote.chosen.reply)
+    await _book(run, vote)
+
+    action, first_round = None, None
+    if vote.low:
+        action = "flagged"
+        if run.choice.on_low_agreement == "ask" and await _ask(run, vote):
+            action = "paused"
+        elif run.choice.on_low_agreement == "escalate" and (
+            second := await _escalate(run, body, vote)
+        ):
+            action, first_round, vote = "escalated", vote.view(), second
+    status = "no_answer" if vote.answer is None else "low_agreement" if vote.low else "complete"
+    metadata = run.metadata(
+        status,
+        **vote.view(),
+        n=config.n,
+        low_agreement=vote.low,
+        action=action,
+        first_round=first_round,
+    )
+    reply, completion = vote.chosen
+    assert completion is not None
+    response = wire.result(run, reply, completion, metadata)
+    if action == "paused":
+        response.headers["X-Ledger-Task-Status"] = "paused"
+    return response
+
+
+async def _book(run: Run, vote: Vote) -> None:
+    await vote.draw.book_shortfall(vote.chosen.id)
+    if vote.low:
+        least = float(run.choice.method.consistency_config.min_agreement)
+        gap = Gap("low_agreement", "min_agreement", least, float(vote.agreement), "vendor")
+        await run.add_gap(vote.chosen.id, gap)
+
+
+async def _escalate(run: Run, body: Json, first: Vote) -> Vote | None:
+    """Vote again one effort level up. None if the first vote stands."""
+    if first.draw.cut_short or not _has_higher_level(run, first.chosen.reply.call):
+        why = "the ceiling is spent" if first.draw.cut_short else "no higher effort is allowed"
+        run.warnings.append(f"The vote was not escalated: {why}.")
+        return None
+    second = Vote(run, body, raised=1)
+    await second.hold(needed=False)
+    # One sample agrees with itself, so a round that the ceiling thinned proves nothing.
+    thinned = second.draw.cut_short and len(second.draw.samples) < len(first.draw.samples)
+    if second.answer is None or thinned:
+        await second.draw.book_shortfall(first.chosen.id)
+        run.warnings.append("The escalated vote did not finish, so the first one stands.")
+        return None
+    await _book(run, second)
+    return second
+
+
+def _has_higher_level(run: Run, call: Call) -> bool:
+    if any(step.startswith("effort=") for step in call.opening.steps):
+        return False
+    card = run.daemon.pipeline.router.route("chat", call.opening.model).card
+    known = run.settings.task_types.get(run.choice.task_type)
+    most = (known and known.effort.max) or EFFORTS[-1]
+    sent = effort.level_of(call.budget)
+    levels = effort.levels(card) or (EFFORTS if card.reasons is None and sent else ())
+    above = EFFORTS[EFFORTS.index(sent or usual_level(card)) + 1 : EFFORTS.index(most) + 1]
+    return any(level in above for level in levels)
+
+
+async def _ask(run: Run, vote: Vote) -> bool:
+    """Pause the task, and say whether it is paused."""
+    claim, store = run.order.claim, run.daemon.ledger.store
+    if claim.lone:
+        run.warnings.append("Nobody was asked, as the request named no task to pause.")
+        return False
+    least = run.choice.method.consistency_config.min_agreement
+    reason = f"Only {float(vote.agreement):.0%} of the samples agreed, and {least:.0%} should"
+
+    async def pause(task: Task) -> tuple[Task, dict[str, Any]]:
+        if task.status != "running":
+            raise _Stopped(task.status)
+        refusal = asking(Refusal("low_agreement", reason, task.account.key), task)
+        paused = replace(task, status="paused", pause=refusal, paused_at=store.now())
+        return paused, {"request_id": run.order.request_id, "call_id": vote.chosen.id}
+
+    async with run.booking("the pause"):
+        try:
+            await edit_task(store, claim.scope, claim.task, pause, "paused", ACTOR, f"{reason}.")
+        except _Stopped as stopped:
+            return stopped.args == ("paused",)
+        return True
+    return False
+
+
+class _Stopped(Exception):
+    """The task was paused or denied already."""

@@ -1,0 +1,147 @@
+"""One request under a method: its inner calls, what they add up to, and what it books."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, Final
+
+from msgspec import json
+from msgspec.structs import replace
+
+from ledger.amounts import format_usd
+from ledger.annotations import add_gaps
+from ledger.errors import NotFound
+from ledger.keyring import KeysChanged, unusable
+from ledger.operator import edit_task
+from ledger.planning import Rows
+from ledger.records import Call, Gap
+from ledger.stores.base import StoreError
+from ledger.tasks import Task
+from proxy.calls.order import Order, Reply, Sink
+from proxy.daemon import Daemon
+from proxy.dialects.base import Json
+from proxy.methods.choice import Choice
+
+log = logging.getLogger("threebooks")
+
+#: Who the books say made a method's events.
+ACTOR: Final = "threebooks"
+_KEY_CHANGES_MAX: Final = 5
+
+
+class Run:
+    def __init__(self, daemon: Daemon, order: Order, choice: Choice) -> None:
+        self.daemon, self.choice = daemon, choice
+        #: The settings as the request found them, whatever is reloaded meanwhile.
+        self.settings = daemon.settings
+        self.mode = choice.method.agent_mode
+        headers = order.headers.copy()
+        # With one key, a vendor would answer every sample with its first reply.
+        headers.popall("Idempotency-Key", None)
+        #: The caller's request, less our fields.
+        self.order = replace(order, headers=headers, method=self.mode, booked=self._booked)
+        #: Every call that went to a vendor, and the balances after the last.
+        self.calls: dict[str, Call] = {}
+        self.rows: Rows = {}
+        self.warnings: list[str] = []
+        self._claim = order.claim
+
+    async def call(self, body: Json, sink: Sink | None = None, **changes: Any) -> Reply:
+        """Send a body through the pipeline. `changes` are fields of its `Order`."""
+        ask = self.order.dialect.inspect(body)
+        order = replace(self.order, body=body, raw=json.encode(body), ask=ask, **changes)
+        for _ in range(_KEY_CHANGES_MAX):
+            try:
+                return await self.daemon.pipeline.run(replace(order, claim=self._claim), sink)
+            except KeysChanged:
+                if not await self._key_stands():
+                    raise
+        raise KeysChanged
+
+    async def _key_stands(self) -> bool:
+        """Whether it was only other keys that changed, so that the request can go on."""
+        ledger, key = self.daemon.ledger, self._claim.key
+        await ledger.keys.refresh()
+        if key is None:
+            if ledger.keys.required:
+                return False
+        else:
+            key = next((each for each in ledger.keys.all() if each.digest == key.digest), None)
+            if key is None or unusable(key, ledger.store.now()):
+                return False
+        self._claim = replace(self._claim, key=key, keyring=ledger.keys.revision or 0)
+        return True
+
+    def _booked(self, call: Call, rows: Rows) -> None:
+        self.calls[call.id], self.rows = call, rows
+
+    @asynccontextmanager
+    async def booking(self, what: str) -> AsyncIterator[None]:
+        """An answer that has been paid for is given even if the store then fails."""
+        try:
+            yield
+        except (StoreError, NotFound):
+            log.error("The store did not take %s of request %s", what, self.order.request_id)
+            if (warning := f"The store did not take {what}.") not in self.warnings:
+                self.warnings.append(warning)
+
+    async def add_gap(self, call_id: str, gap: Gap) -> None:
+        async with self.booking(f"the gap {gap.kind}"):
+            self.calls[call_id] = await add_gaps(self.daemon.ledger.books, call_id, (gap,))
+
+    async def add_event(self, kind: str, note: str | None = None, **details: Any) -> None:
+        async def unchanged(task: Task) -> tuple[Task, dict[str, Any]]:
+            return task, {"request_id": self.order.request_id, **details}
+
+        claim, store = self._claim, self.daemon.ledger.store
+        async with self.booking(f"the event {kind}"):
+            await edit_task(store, claim.scope, claim.task, unchanged, kind, ACTOR, note)
+
+    @property
+    def _billed(self) -> list[Call]:
+        return [call for call in self.calls.values() if call.state != "released"]
+
+    @property
+    def cost(self) -> str | None:
+        """Unknown if that of any call is."""
+        outcomes = [call.standing for call in self._billed]
+        if any(each.state != "settled" or each.charge.unpriced for each in outcomes):
+            return None
+        return format_usd(sum(each.charge.usd for each in outcomes))
+
+    @property
+    def usage(self) -> Json | None:
+        def total(count: str) -> int | None:
+            counts = [getattr(call.receipt, count, None) for call in self._billed]
+            return None if None in counts else sum(each or 0 for each in counts)
+
+        prompt, completion = total("input_tokens"), total("output_tokens")
+        if prompt is None or completion is None:
+            return None
+        usage: Json = {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        }
+        if (cached := total("cache_read_tokens")) is not None:
+            usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        if (reasoning := total("reasoning_tokens")) is not None:
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        return usage
+
+    @property
+    def gap_kinds(self) -> list[str]:
+        return list(dict.fromkeys(gap.kind for call in self.calls.values() for gap in call.gaps))
+
+    def metadata(self, status: str, **fields: Any) -> Json:
+        """The reply's `threebooks`."""
+        return {
+            "agent_mode": self.mode,
+            "status": status,
+            **fields,
+            "request_id": self.order.request_id,
+            "call_ids": sorted(self.calls),
+            "cost_usd": self.cost,
+            "gaps": self.gap_kinds,
+            "warnings": self.warnings,
+        }

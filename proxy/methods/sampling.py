@@ -1,0 +1,172 @@
+"""Draw up to n samples of one request, as many as the ceiling can pay for."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Final, NamedTuple
+
+from ledger.admission import CallerLeft, Closing, Declined
+from ledger.errors import BadRequest
+from ledger.keyring import KeysChanged
+from ledger.records import Gap
+from ledger.stores.base import StoreError
+from ledger.waiting import Presence
+from proxy.calls.order import Order, Reply
+from proxy.dialects.base import Json
+from proxy.dialects.requests import without
+from proxy.methods import wire
+from proxy.methods.run import Run
+
+TEMPERATURE: Final = 0.7
+#: The ways in which the pipeline says that it sent nothing.
+NOT_SENT: Final = (Declined, CallerLeft, Closing, KeysChanged, StoreError, BadRequest)
+_NO_PATIENCE_SECONDS: Final = 0.001
+
+
+class Sample(NamedTuple):
+    reply: Reply
+    #: None if the call failed.
+    completion: Json | None
+
+    @property
+    def id(self) -> str:
+        return self.reply.call.id
+
+    @property
+    def stop(self) -> str:
+        return self.reply.call.standing.stop or "unknown"
+
+    @property
+    def text(self) -> str | None:
+        """None unless the model finished."""
+        if self.completion is None or self.stop != "complete":
+            return None
+        return wire.content_of(self.completion)
+
+
+def for_sampling(run: Run) -> Json:
+    """The caller's body, not streamed, and at a temperature that makes samples differ."""
+    body = without(run.order.body, "stream", "stream_options")
+    temperature = body.get("temperature")
+    if temperature is None:
+        return body if _may_reason(run) else body | {"temperature": TEMPERATURE}
+    if isinstance(temperature, int | float) and temperature < TEMPERATURE:
+        run.warnings.append(
+            f"temperature is {temperature:g}. Below {TEMPERATURE}, samples tend to repeat each "
+            "other, so further ones add little and their agreement says little."
+        )
+    return body
+
+
+def _may_reason(run: Run) -> bool:
+    """Vendors reject a temperature for a model that reasons."""
+    ask, router = run.order.ask, run.daemon.pipeline.router
+    task_type = run.settings.task_types.get(run.choice.task_type)
+    cheaper = [step.model for step in task_type.degrade if step.model] if task_type else []
+    models = {*router.attempts("chat", ask.model), *cheaper}
+    try:
+        return ask.budget.reasoning or any(router.route("chat", m).card.reasons for m in models)
+    except BadRequest:
+        return bool(router.route("chat", ask.model).card.reasons)
+
+
+def patience_after(declined: Declined, order: Order) -> float | None:
+    """A call that stands in for a declined one does not sit out the same wait again."""
+    waited = declined.refusal.code == "hold_wait_timeout"
+    return _NO_PATIENCE_SECONDS if waited else order.patience_seconds
+
+
+class Draw:
+    """One round of samples. Each is optional, so a ceiling that runs out books no refusal."""
+
+    def __init__(
+        self,
+        run: Run,
+        body: Json,
+        n: int,
+        examine: Callable[[Sample], Awaitable[None]],
+        raised: int = 0,
+    ) -> None:
+        self._run, self._body, self._n, self._examine, self._raised = run, body, n, examine, raised
+        self._presence = Presence()
+        self._stopped = False
+        self._errors: list[Exception] = []
+        #: In the order that their calls began.
+        self.samples: list[Sample] = []
+
+    @property
+    def cut_short(self) -> bool:
+        return bool(self._errors) and not self._stopped
+
+    def stop(self) -> None:
+        """Start no further sample. Those in flight are billed, so they are read to their end."""
+        self._stopped = True
+        self._presence.leave()
+
+    async def take(self, wave: Callable[[int], int], needed: bool = True) -> None:
+        """Draw in waves. Told how many samples remain, `wave` says how many to start now.
+
+        If a `needed` round can pay for none, its one sample is an ordinary call's refusal.
+        """
+        caller = self._run.order.presence
+        caller.watchers.append(self._presence.leave)
+        if caller.gone:
+            self._presence.leave()
+        try:
+            await self._waves(wave)
+            if needed and not self.samples:
+                await self._insist(wave)
+        finally:
+            caller.watchers.remove(self._presence.leave)
+        self.samples.sort(key=lambda sample: sample.id)
+
+    async def book_shortfall(self, call_id: str) -> None:
+        if not self.cut_short:
+            return
+        error, count = self._errors[0], len(self.samples)
+        cause, why = "unexplained", "The ledger could not admit the rest."
+        if isinstance(error, Declined):
+            # The rest of a refusal's message may speak of a pause that did not happen.
+            cause, why = "ceiling", f"The rest did not fit ({error.refusal.code})."
+        elif isinstance(error, CallerLeft):
+            cause = "disconnect"
+        self._run.warnings.append(f"{count} of {self._n} samples ran. {why}")
+        await self._run.add_gap(call_id, Gap("budget_degraded", "n", self._n, count, cause))
+
+    async def _waves(self, wave: Callable[[int], int]) -> None:
+        while not (self._errors or self._stopped):
+            begun = len(self.samples)
+            count = min(wave(self._n - begun), self._n - begun)
+            if count <= 0:
+                return
+            # Every sample is waited for, whatever happens to another, so that all are booked.
+            tries = (self._try(index) for index in range(begun, begun + count))
+            for fault in await asyncio.gather(*tries, return_exceptions=True):
+                if fault is not None:
+                    raise fault
+
+    async def _insist(self, wave: Callable[[int], int]) -> None:
+        error = self._errors[0]
+        if not isinstance(error, Declined):
+            raise error
+        self._errors.clear()
+        await self._sample(0, patience_seconds=patience_after(error, self._run.order))
+        # A person may have approved more while that call waited.
+        if self.samples[0].reply.call.state != "refused":
+            await self._waves(wave)
+
+    async def _try(self, index: int) -> None:
+        try:
+            await self._sample(index, optional=True)
+        except NOT_SENT as error:
+            self._errors.append(error)
+
+    async def _sample(self, index: int, **changes: object) -> None:
+        body, run = self._body, self._run
+        if type(seed := body.get("seed")) is int:
+            body = body | {"seed": seed + index}
+        gaps = () if index or self._raised else run.order.gaps
+        reply = await run.call(
+            body, None, presence=self._presence, raised=self._raised, gaps=gaps, **changes
+        )
+        self.samples.append(sample := Sample(reply, wire.completion_of(reply)))
+        await self._examine(sample)

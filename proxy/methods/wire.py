@@ -1,0 +1,117 @@
+"""A method's result as the caller gets it: a completion, OpenAI's chunks, or named events."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from proxy.calls.order import Reply
+from proxy.dialects.base import Json
+from proxy.dialects.openai_shape import encode
+from proxy.dialects.replies import mapping, mappings, parse
+from proxy.http.replies import add_ledger_headers
+from proxy.methods.prompts import text_of
+from proxy.methods.run import Run
+from proxy.methods.trace import Step
+
+DONE: Final = b"data: [DONE]\n\n"
+_ENVELOPE: Final = ("id", "created", "model", "system_fingerprint", "service_tier")
+#: A vendor's headers about its own body, which we have replaced.
+_STALE: Final = ("ETag", "Content-MD5", "Content-Digest", "Content-Type")
+
+
+def completion_of(reply: Reply) -> Json | None:
+    """The completion in a reply that was not streamed. None if the call failed."""
+    if reply.status != 200 or reply.call.standing.stop == "error":
+        return None
+    completion = mapping(parse(reply.body))
+    return completion if mapping(choice_of(completion).get("message")) else None
+
+
+def choice_of(completion: Json) -> Json:
+    return next(iter(mappings(completion.get("choices"))), {})
+
+
+def content_of(completion: Json) -> str:
+    return text_of(choice_of(completion)["message"].get("content"))
+
+
+def data(value: Json) -> bytes:
+    return b"data: %b\n\n" % encode(value)
+
+
+def chunk(like: Json, choices: list[Json], **more: object) -> bytes:
+    envelope: Json = {key: like[key] for key in _ENVELOPE if key in like}
+    return data({**envelope, "object": "chat.completion.chunk", "choices": choices, **more})
+
+
+def delta(fields: Json, finish: object = None) -> list[Json]:
+    return [{"index": 0, "delta": fields, "finish_reason": finish}]
+
+
+def last_chunks(run: Run, like: Json, finish: object, metadata: Json) -> bytes:
+    chunks = chunk(like, delta({}, finish), threebooks=metadata)
+    if mapping(run.order.body.get("stream_options")).get("include_usage") and run.usage:
+        chunks += chunk(like, [], usage=run.usage)
+    return chunks + DONE
+
+
+def event(run: Run, name: str, **fields: object) -> bytes:
+    return b"event: %b\n%b" % (name.encode(), data({**fields, "node_id": run.order.request_id}))
+
+
+def first_event(run: Run) -> bytes:
+    return event(run, "node_started", node_type=run.mode)
+
+
+def step_event(run: Run, step: Step) -> bytes:
+    return event(run, "cot_step", step_number=step.number, content=step.content)
+
+
+def last_events(run: Run, metadata: Json) -> bytes:
+    total = (run.usage or {}).get("total_tokens")
+    finished = event(run, "node_finished", status=metadata["status"], threebooks=metadata)
+    return event(run, "llm_finished", total_tokens=total) + finished
+
+
+def failure(run: Run, reply: Reply) -> web.Response:
+    """A refusal or a vendor's error, as an ordinary call would get it."""
+    return web.Response(body=reply.body, status=reply.status, headers=_headers(run, reply))
+
+
+def result(
+    run: Run, reply: Reply, completion: Json, metadata: Json, steps: Sequence[Step] = ()
+) -> web.Response:
+    """A result that is known whole. All its calls are settled, so even a stream has its cost."""
+    headers = _headers(run, reply)
+    for name in _STALE:
+        headers.popall(name, None)
+    headers["X-Ledger-Method-Status"] = metadata["status"]
+    if not run.order.ask.stream:
+        body = encode(completion | {"usage": run.usage, "threebooks": metadata})
+        return web.Response(body=body, headers=headers, content_type="application/json")
+    choice, text = choice_of(completion), content_of(completion)
+    if run.choice.events:
+        pieces = [first_event(run), *(step_event(run, step) for step in steps)]
+        pieces += [event(run, "llm_token", token=text)] if text else []
+        pieces.append(last_events(run, metadata))
+    else:
+        said = delta(choice["message"] | {"role": "assistant", "content": text})
+        said[0]["logprobs"] = choice.get("logprobs")
+        finish = choice.get("finish_reason")
+        pieces = [chunk(completion, said), last_chunks(run, completion, finish, metadata)]
+    return web.Response(body=b"".join(pieces), headers=headers, content_type="text/event-stream")
+
+
+def _headers(run: Run, reply: Reply) -> CIMultiDict[str]:
+    """Those of the call that gave the reply, with the cost and gaps of all the calls."""
+    headers = reply.headers
+    add_ledger_headers(headers, reply.call, run.rows or reply.rows)
+    headers["X-Ledger-Request-Id"] = run.order.request_id
+    headers.popall("X-Ledger-Cost-Usd", None)
+    if (cost := run.cost) is not None:
+        headers["X-Ledger-Cost-Usd"] = cost
+    if kinds := run.gap_kinds:
+        headers["X-Ledger-Gaps"] = ", ".join(kinds)
+    return headers
