@@ -2,6 +2,7 @@
 
 import asyncio
 import getpass
+import os
 import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Final, TypeVar
 
 import typer
 from msgspec import json
+
+from ledger.errors import NotFound
 
 if TYPE_CHECKING:
     from ledger.ledger import Ledger
@@ -23,6 +26,24 @@ DataDir = Annotated[
     Path | None, typer.Option("--data-dir", metavar="DIR", help="Where the ledger is kept.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Archive = Annotated[
+    Path | None,
+    typer.Option("--archive", metavar="FILE", help="Read this archive instead of the ledger."),
+]
+TaskName = Annotated[str, typer.Argument(metavar="TASK", help="The task's id.")]
+Scope = Annotated[
+    str | None,
+    typer.Option(
+        "--scope", metavar="KEY", help="The key that owns the task. Needed only if several do."
+    ),
+]
+Since = Annotated[
+    str | None,
+    typer.Option("--since", metavar="DAY", help="The first UTC day: 2026-07-01, today or 7d."),
+]
+Until = Annotated[
+    str | None, typer.Option("--until", metavar="DAY", help="The last UTC day, included.")
+]
 
 #: A command has no caller to hurry for.
 _STORE_SECONDS: Final = 15
@@ -47,6 +68,55 @@ def with_ledger(settings: "Settings", work: Callable[["Ledger"], Awaitable[Resul
             return await work(ledger)
         finally:
             await ledger.close()
+
+    return asyncio.run(run())
+
+
+def ledger_file(settings: "Settings") -> Path | None:
+    """Where the store is, if it is SQLite. Raises StoreError for a bad URL, and opens nothing."""
+    from ledger.stores import SQLITE_FILE_NAME, _sqlite_path
+
+    if settings.store.url is None:
+        return settings.data_dir / SQLITE_FILE_NAME
+    url = settings.store.url.get_secret_value()
+    return _sqlite_path(url) if url.lower().startswith("sqlite:") else None
+
+
+def require_ledger(settings: "Settings") -> None:
+    """Keep a mistyped --data-dir from making a new ledger, and reporting that nothing was spent."""
+    path = ledger_file(settings)
+    if path is not None and not os.path.exists(path):
+        raise NotFound(
+            f"There is no ledger at {path}. `threebooks serve` makes one; "
+            "--data-dir or --config names another."
+        )
+
+
+def existing_ledger(
+    config: Path | None,
+    data_dir: Path | None,
+    work: Callable[["Ledger"], Awaitable[Result]],
+    archive: Path | None = None,
+) -> Result:
+    """Work on a ledger that is already there, or read an archive in its place."""
+    from msgspec.structs import replace
+
+    from ledger.ledger import Ledger
+    from ledger.stores import open_sqlite_file
+
+    settings = settings_for_store(config, data_dir)
+    if archive is None:
+        require_ledger(settings)
+        return with_ledger(settings, work)
+
+    async def run() -> Result:
+        # Today's shared ceilings say nothing about an archive, which lacks their balances.
+        policy = replace(settings.policy(), ceilings=(), teams={}, keys={})
+        store = open_sqlite_file(archive.expanduser(), read_only=True)
+        try:
+            return await work(Ledger(store, policy, settings.data_dir))
+        finally:
+            await store.close()
 
     return asyncio.run(run())
 

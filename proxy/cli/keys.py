@@ -1,3 +1,201 @@
+"""`threebooks keys create`, `list`, `revoke` and `ceiling`."""
+
+import re
+import time
+from typing import TYPE_CHECKING, Annotated, Final
+
 import typer
 
+from ledger.errors import BadRequest
+from proxy.cli.common import (
+    AsJson,
+    Config,
+    DataDir,
+    actor,
+    existing_ledger,
+    ledger_file,
+    print_json,
+    settings_for_store,
+    with_ledger,
+)
+
+if TYPE_CHECKING:
+    from datetime import tzinfo
+
+    from ledger.ledger import Ledger
+    from ledger.policy import Key
+
 app = typer.Typer()
+keys = typer.Typer(no_args_is_help=True, help="Create, list and revoke callers' keys.")
+app.add_typer(keys, name="keys")
+
+_LIFETIME_DAYS_MAX: Final = 36_500
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The key's name: its tasks' scope.")]
+
+
+@keys.command()
+def create(
+    name: Name,
+    team: Annotated[
+        str | None, typer.Option("--team", metavar="TEAM", help="A team of the config.")
+    ] = None,
+    ceiling: Annotated[
+        list[str] | None,
+        typer.Option("--ceiling", metavar="CEILING", help='Such as "usd=10, per=day". Repeatable.'),
+    ] = None,
+    models: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERNS", help='The models it may use, such as "gpt-*,claude-*".'),
+    ] = None,
+    task_types: Annotated[
+        list[str] | None, typer.Option(metavar="NAMES", help="The task types it may use.")
+    ] = None,
+    trusted: Annotated[
+        bool, typer.Option("--trusted", help="Let its verdicts accept its own tasks.")
+    ] = False,
+    expires: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="A date, a time, or a span such as 30d.")
+    ] = None,
+    as_json: AsJson = False,
+    config: Config = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Make a key, and show its secret once. From then on every call needs a key."""
+    from ledger.policy import Key
+    from ledger.views import key_view
+    from proxy.cli.tables import hanging, say
+    from proxy.settings.budgets import parse_ceilings
+
+    settings = settings_for_store(config, data_dir)
+    wanted = Key(
+        name,
+        "",
+        team,
+        tuple(each for text in ceiling or () for each in parse_ceilings(text)),
+        _listed(models, "--models"),
+        _listed(task_types, "--task-types"),
+        trusted,
+        expires_at=None if expires is None else _expiry(expires, settings.zone),
+    )
+
+    async def work(ledger: "Ledger") -> "tuple[bool, Key, str]":
+        await ledger.keys.refresh()
+        return (not ledger.keys.required, *await ledger.keys.create(wanted, actor()))
+
+    first, key, secret = with_ledger(settings, work)
+    if as_json:
+        print_json({**key_view(key), "secret": secret})
+        return
+    _show([key])
+    say()
+    say("Its secret is shown only now. Use it as the API key of your client:")
+    say()
+    say(f"  {secret}", "bold")
+    if first:
+        say()
+        hanging("", "This is the ledger's first key: calls without one get a 401 now.", "yellow")
+
+
+@keys.command("list")
+def list_keys(as_json: AsJson = False, config: Config = None, data_dir: DataDir = None) -> None:
+    """List the keys of the config and of the store. Secrets are never shown."""
+    from ledger.views import key_view
+
+    async def work(ledger: "Ledger") -> "list[Key]":
+        await ledger.keys.refresh()
+        return ledger.keys.all()
+
+    settings = settings_for_store(config, data_dir)
+    path = ledger_file(settings)
+    if settings.keys and path is not None and not path.exists():
+        found = list(settings.policy().keys.values())
+    else:
+        found = existing_ledger(config, data_dir, work)
+    if as_json:
+        print_json({"data": [key_view(key) for key in found], "next": None})
+    else:
+        _show(found)
+
+
+@keys.command()
+def revoke(
+    name: Name, as_json: AsJson = False, config: Config = None, data_dir: DataDir = None
+) -> None:
+    """Stop a key at once, in every process. Its history stays."""
+    key = existing_ledger(config, data_dir, lambda ledger: ledger.keys.revoke(name, actor()))
+    _tell(key, as_json)
+
+
+@keys.command("ceiling")
+def set_ceiling(
+    name: Name,
+    ceilings: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="CEILING...", help="Such as usd=10 per=day; several, each in quotes; or none."
+        ),
+    ],
+    as_json: AsJson = False,
+    config: Config = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Replace all the ceilings of a key."""
+    from proxy.settings.budgets import parse_ceilings
+
+    # Lone pairs are one ceiling that the shell has cut at its spaces.
+    texts = [" ".join(ceilings)] if all(text.count("=") == 1 for text in ceilings) else ceilings
+    if [text.lower() for text in texts] == ["none"]:
+        texts = []
+    parsed = [each for text in texts for each in parse_ceilings(text)]
+    key = existing_ledger(
+        config, data_dir, lambda ledger: ledger.keys.set_ceilings(name, parsed, actor())
+    )
+    _tell(key, as_json)
+
+
+def _tell(key: "Key", as_json: bool) -> None:
+    from ledger.views import key_view
+
+    if as_json:
+        print_json(key_view(key))
+    else:
+        _show([key])
+
+
+def _show(found: "list[Key]") -> None:
+    from ledger.ids import iso
+    from ledger.views import key_view
+    from proxy.cli import show_standings
+
+    show_standings.keys([key_view(key) for key in found], iso(time.time_ns() // 1_000))
+
+
+def _listed(given: list[str] | None, flag: str) -> tuple[str, ...] | None:
+    from ledger.layout import checked_name
+
+    if not given:
+        return None
+    return tuple(checked_name(name.strip(), flag) for text in given for name in text.split(","))
+
+
+def _expiry(text: str, zone: "tzinfo") -> int:
+    """As in the config, a date or time with no offset is in the configured zone."""
+    from datetime import datetime
+
+    from ledger.amounts import SECOND
+    from ledger.ids import from_datetime
+    from ledger.quantities import parse_duration
+
+    text, now = text.strip(), time.time_ns() // 1_000
+    if re.fullmatch(r"(?i)([0-9.]+ ?[a-z]+ ?)+", text):
+        at = now + int(parse_duration("--expires", text) * SECOND)
+    else:
+        try:
+            moment = datetime.fromisoformat(text.upper())
+        except ValueError:
+            message = "--expires must be a date such as 2027-01-31, or a span such as 30d or 12h."
+            raise BadRequest(message) from None
+        at = from_datetime(moment if moment.tzinfo else moment.replace(tzinfo=zone))
+    if not now < at <= now + _LIFETIME_DAYS_MAX * 86_400 * SECOND:
+        raise BadRequest("--expires must be in the future, and within 100 years.")
+    return at

@@ -1,3 +1,126 @@
+"""`threebooks report` and `gaps`."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Annotated, Final
+
 import typer
 
+from ledger.errors import BadRequest
+from proxy.cli.common import (
+    Archive,
+    AsJson,
+    Config,
+    DataDir,
+    Since,
+    Until,
+    existing_ledger,
+    print_json,
+)
+from proxy.cli.tasks import LISTED_MAX, Limit
+
+if TYPE_CHECKING:
+    from ledger.ledger import Ledger
+    from ledger.views import View
+
 app = typer.Typer()
+
+_TABLE_ROWS: Final = 50
+
+
+@app.command()
+def report(
+    by: Annotated[
+        str,
+        typer.Option(
+            "--by",
+            metavar="WHAT",
+            help="model, task, day, type, key or vendor; or accepted, for cost per accepted task.",
+        ),
+    ] = "model",
+    since: Since = None,
+    until: Until = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(
+            "--limit",
+            "-n",
+            min=1,
+            max=LISTED_MAX,
+            metavar="N",
+            help="The most rows to list.",
+            show_default="50; 1000 with --json",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+    archive: Archive = None,
+    config: Config = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Report spend, and bridge from the limits' worst case to the bill."""
+    from ledger import reports
+    from proxy.cli import show_reports
+
+    grouping = _one_of("--by", by, reports.GROUPINGS)
+    rows = limit or (reports.ROWS_DEFAULT if as_json else _TABLE_ROWS)
+    view = existing_ledger(
+        config,
+        data_dir,
+        lambda ledger: reports.report(ledger.store, grouping, since, until, rows),
+        archive,
+    )
+    (print_json if as_json else show_reports.report)(view)
+
+
+@app.command()
+def gaps(
+    kind: Annotated[
+        str | None, typer.Option("--kind", metavar="KIND", help="Such as limit_hit.")
+    ] = None,
+    cause: Annotated[
+        str | None, typer.Option("--cause", metavar="CAUSE", help="Such as vendor.")
+    ] = None,
+    field: Annotated[
+        str | None, typer.Option("--field", metavar="PATH", help="The vendor's field path.")
+    ] = None,
+    task: Annotated[str | None, typer.Option("--task", metavar="TASK", help="One task.")] = None,
+    scope: Annotated[str | None, typer.Option("--scope", metavar="KEY", help="One key.")] = None,
+    vendor: Annotated[
+        str | None, typer.Option("--vendor", metavar="NAME", help="One vendor.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option("--model", metavar="NAME", help="One model or model version.")
+    ] = None,
+    since: Since = None,
+    until: Until = None,
+    limit: Limit = 20,
+    as_json: AsJson = False,
+    archive: Archive = None,
+    config: Config = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Count the differences between the books by kind and cause, and list the newest."""
+    from ledger.explanations import CAUSES, GAP_KINDS
+    from ledger.gap_report import GapFilter, gap_report
+    from ledger.reports import Days
+    from ledger.stories import scope_of
+    from proxy.cli import show_reports
+
+    kind = kind and _one_of("--kind", kind, GAP_KINDS)
+    cause = cause and _one_of("--cause", cause, CAUSES)
+
+    async def work(ledger: "Ledger") -> "View":
+        store = ledger.store
+        owner = scope if task is None else await scope_of(store, task, scope)
+        days = Days.parse(since, until, store.now())
+        wanted = GapFilter(kind, cause, field, task, owner, vendor, model, days)
+        return await gap_report(store, wanted, limit)
+
+    view = existing_ledger(config, data_dir, work, archive)
+    (print_json if as_json else show_reports.gaps)(view)
+
+
+def _one_of(flag: str, given: str, known: Collection[str]) -> str:
+    word = given.strip().lower().replace("-", "_")
+    if word not in known:
+        raise BadRequest(f"{flag} must be one of: {', '.join(known)}.")
+    return word

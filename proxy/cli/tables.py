@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Mapping
 from decimal import Decimal
+from functools import cache
 from typing import Any, Final
 
 from rich import box
@@ -18,10 +19,13 @@ from rich.text import Text
 UNKNOWN: Final = "unknown"
 #: Output that goes to a pipe or a file has no width of its own, and should seldom be folded.
 PIPED_COLUMNS: Final = 160
+#: Tables show dollars to this many places. JSON is always exact.
+PLACES: Final = 4
 
 Cell = RenderableType | int | None
 
 
+@cache
 def console(stderr: bool = False) -> Console:
     stream = sys.stderr if stderr else sys.stdout
     if hasattr(stream, "reconfigure"):
@@ -48,7 +52,13 @@ def table(*headers: str) -> Table:
 
     Cells fold rather than lose their ends, since half an id or amount is worse than none.
     """
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    made = Table(
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        padding=(0, 1, 0, 0),
+        header_style="bold",
+    )
     for header in headers:
         figures = header.startswith(">")
         made.add_column(
@@ -71,6 +81,16 @@ def _cell(cell: Cell) -> RenderableType:
 def say(words: str | Text = "", style: str = "") -> None:
     """Print a line that the terminal may wrap, so that a command in it can be copied whole."""
     console().print(text(words, style) if isinstance(words, str) else words, soft_wrap=True)
+
+
+def hanging(lead: str, words: str | Text, style: str = "") -> None:
+    """Print words after a lead, with the lines that they wrap to indented as far."""
+    out = console()
+    body = text(words, style) if isinstance(words, str) else words
+    for line in body.wrap(out, max(out.width - len(lead), 20), overflow="fold"):
+        line.rstrip()
+        out.print(Text.assemble(text(lead, style), line), soft_wrap=True)
+        lead = " " * len(lead)
 
 
 def count(value: int | None) -> str:

@@ -1,0 +1,159 @@
+"""The work of `threebooks check-config`: the daemon's own checks, a summary, and warnings."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from time import time_ns
+
+from pydantic import SecretStr
+
+from ledger.errors import BadRequest
+from ledger.keyring import unusable
+from ledger.stores.base import StoreError
+from ledger.views import View, ceilings_view
+from proxy.cli import phrases
+from proxy.cli.common import ledger_file
+from proxy.cli.tables import hanging, say
+from proxy.daemon import Setup
+from proxy.settings import ConfigError, Settings
+
+
+def check(settings: Settings) -> View:
+    """Raises ConfigError where `serve` would."""
+    # With a token of its own, the setup has no need to make one in the data directory.
+    setup = Setup.of(settings.model_copy(update={"admin_token": SecretStr("unused")}))
+    policy = setup.policy
+    return {
+        "config": settings.config_path and str(settings.config_path),
+        "host": settings.host,
+        "port": settings.port,
+        "workers": settings.workers,
+        "store": _store(settings),
+        "upstreams": [
+            {
+                "vendor": each.vendor,
+                "base_url": each.base_url,
+                "models": each.settings.models,
+                "lends_key": each.lends_key,
+            }
+            for each in setup.router.upstreams
+            if settings.upstreams or each.lends_key
+        ],
+        "timezone": settings.timezone,
+        "ceiling": ceilings_view(policy.ceilings),
+        "teams": list(policy.teams),
+        "keys": list(policy.keys),
+        "task_types": {name: ceilings_view(t.ceilings) for name, t in policy.task_types.items()},
+        "webhooks": len(settings.alerts.webhooks),
+        "warnings": [*_budget_warnings(setup), *_model_warnings(setup), *_other_warnings(setup)],
+    }
+
+
+def _store(settings: Settings) -> str:
+    _check_directory(settings.data_dir, "--data-dir")
+    try:
+        if (path := ledger_file(settings)) is not None:
+            _check_directory(path.parent, "store.url")
+            return str(path)
+        from ledger.stores.redis_url import parse_redis_url
+
+        assert settings.store.url is not None
+        return parse_redis_url(settings.store.url.get_secret_value()).location
+    except StoreError as error:
+        raise settings.error(("store", "url"), str(error)) from None
+
+
+def _check_directory(directory: Path, setting: str) -> None:
+    nearest = next(each for each in (directory, *directory.parents) if os.path.exists(each))
+    if not nearest.is_dir():
+        raise ConfigError(f"Cannot use {directory}: {nearest} is a file. Change {setting}.")
+
+
+def _budget_warnings(setup: Setup) -> Iterator[str]:
+    settings, policy = setup.settings, setup.policy
+    shared = [*policy.ceilings, *(c for each in policy.teams.values() for c in each)]
+    shared += (c for key in policy.keys.values() for c in key.ceilings)
+    if all(ceiling.mode == "shadow" for ceiling in shared):
+        yield (
+            "No ceiling is enforced above the tasks, and callers choose their own task ids, so "
+            "nothing here bounds total spend. Add `ceiling: {usd: 100, per: day}`."
+        )
+    for name, kind in policy.task_types.items():
+        if (kind.degrade or kind.checkpoints or kind.on_exhausted == "ask") and not kind.ceilings:
+            yield (
+                f"task_types.{name} has no ceiling, so its degrade steps, checkpoints and "
+                "on_exhausted act only where a caller sends X-Task-Ceiling."
+            )
+        asks = kind.on_exhausted == "ask" or any(c.until == "approval" for c in kind.checkpoints)
+        if asks and not settings.alerts.webhooks:
+            yield f"task_types.{name} pauses for a person, but alerts.webhooks has nobody to tell."
+    for name, key in policy.keys.items():
+        if unusable(key, time_ns() // 1_000):
+            yield f"keys.{name} has expired."
+
+
+def _model_warnings(setup: Setup) -> Iterator[str]:
+    settings, upstreams = setup.settings, setup.router.upstreams
+    named = [*settings.models, *(m for each in settings.models.values() for m in each.fallbacks)]
+    named += (step.model for t in settings.task_types.values() for step in t.degrade if step.model)
+    named += (m for each in settings.upstreams for m in each.models if not {*"*?["} & {*m})
+    for model in dict.fromkeys(named):
+        with suppress(BadRequest):
+            if not setup.router.route("chat", model).card.priced:
+                yield (
+                    f"Model '{model}' has no known price, so a usd ceiling refuses it. "
+                    "Add it under `prices:`."
+                )
+    for index, upstream in enumerate(upstreams if settings.upstreams else ()):
+        for first, earlier in enumerate(upstreams[:index]):
+            covers = "*" in earlier.settings.models and upstream.apis <= earlier.apis
+            if covers and "chat" in earlier.apis:
+                yield (
+                    f"upstreams.{index} ({upstream.vendor}) is never used: upstreams.{first} "
+                    "matches every model first. Give that one `models`."
+                )
+                break
+
+
+def _other_warnings(setup: Setup) -> Iterator[str]:
+    settings = setup.settings
+    if setup.guard.closed and not settings.keys:
+        yield (
+            f"On {settings.host}, with vendor keys to lend, the daemon will not start unless the "
+            "store has a key: threebooks keys create NAME."
+        )
+    if settings.on_store_error == "allow":
+        yield "on_store_error is allow, so ceilings can be passed while the store is down."
+    directory = settings.data_dir
+    nearest = next(each for each in (directory, *directory.parents) if os.path.exists(each))
+    if not os.access(nearest, os.W_OK):
+        yield f"This user cannot write to {nearest}, which the daemon needs for its data."
+
+
+def show(view: View) -> None:
+    valid = f"{view['config']} is valid." if view["config"] else "No config file was given."
+    say(valid, "bold green")
+    upstreams = [
+        f"{each['vendor']} at {each['base_url'] or 'its usual address'} for "
+        f"{', '.join(each['models'])}, {'with a' if each['lends_key'] else 'forwarding the'} key"
+        for each in view["upstreams"]
+    ]
+    types = [f"{name}: {phrases.ceilings(each)}" for name, each in view["task_types"].items()]
+    facts = {
+        "Listens": [f"{view['host']} port {view['port']}, workers: {view['workers']}"],
+        "Store": [view["store"]],
+        "Upstreams": upstreams or ["found from each model's name, with the caller's key"],
+        "Ceiling": [f"{phrases.ceilings(view['ceiling'])} (periods in {view['timezone']})"],
+        "Task types": types,
+        "Teams": [", ".join(view["teams"]) or "none"],
+        "Keys": [", ".join(view["keys"]) or "none in the config"],
+        "Webhooks": [str(view["webhooks"] or "none")],
+    }
+    for label, lines in facts.items():
+        for index, line in enumerate(lines):
+            hanging(f"  {'' if index else label:<12}", line)
+    if view["warnings"]:
+        say()
+    for warning in view["warnings"]:
+        hanging("Warning: ", warning, "yellow")

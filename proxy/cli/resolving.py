@@ -1,0 +1,117 @@
+"""The work of `threebooks resolve`: which calls, what each is booked at, and the account of it."""
+
+from typing import Final, NamedTuple
+
+from ledger import operator
+from ledger.amounts import Dimension, format_usd
+from ledger.errors import BadRequest, NotFound
+from ledger.ledger import Ledger
+from ledger.queries import CallFilter, each_call, get_call
+from ledger.records import Call
+from ledger.stores.base import Store
+from ledger.stories import scope_of
+from ledger.views import View, call_view
+from proxy.cli import show_call
+from proxy.cli.tables import counted, hanging, money, say
+
+#: Any number of calls is resolved, and this many are listed.
+LISTED_MAX: Final = 10_000
+_TABLE_ROWS: Final = 50
+
+
+class Selection(NamedTuple):
+    ids: tuple[str, ...]
+    task: str | None
+    scope: str | None
+    before: int | None
+    everything: bool
+
+    def check(self, needed: bool) -> None:
+        filtered = any(each is not None for each in (self.task, self.scope, self.before))
+        if self.ids and (filtered or self.everything):
+            raise BadRequest("Give ids, or else --task, --before or --all, but not both.")
+        if needed and not (self.ids or filtered or self.everything):
+            raise BadRequest("Say which calls: their ids, --task, --before or --all.")
+
+
+class Ruling(NamedTuple):
+    billed: bool
+    usd: int | None
+    actor: str
+    note: str | None
+    dry_run: bool
+
+    def cost_of(self, call: Call) -> int | None:
+        charge = call.standing.charge
+        if not self.billed or self.usd is not None:
+            return self.usd or 0
+        return None if charge.unpriced else charge.usd
+
+
+async def _selected(store: Store, chosen: Selection) -> list[Call]:
+    """All of them before any is changed, so that one wrong id changes nothing."""
+    if not chosen.ids:
+        task, scope = chosen.task, chosen.scope
+        scope = scope if task is None else await scope_of(store, task, scope)
+        wanted = CallFilter(task, scope, "unconfirmed", until=chosen.before)
+        return [call async for call in each_call(store, wanted)]
+    calls = []
+    for call_id in chosen.ids:
+        try:
+            calls.append(await get_call(store, call_id))
+        except NotFound:
+            raise NotFound(f"There is no call {call_id!r}. Nothing was changed.") from None
+        if (state := calls[-1].state) != "unconfirmed":
+            raise BadRequest(f"Call {call_id} is {state}, not unconfirmed. Nothing was changed.")
+    return calls
+
+
+async def run(ledger: Ledger, chosen: Selection, ruling: Ruling | None) -> View:
+    calls = await _selected(ledger.store, chosen)
+    after, skipped = calls, []
+    if ruling is not None and not ruling.dry_run:
+        figures: dict[Dimension, int] = {} if ruling.usd is None else {"usd": ruling.usd}
+        after = []
+        for call in calls:
+            terms = ruling.billed, figures, ruling.actor, ruling.note
+            try:
+                after.append(await operator.resolve(ledger.books, call.id, *terms))
+            except BadRequest as error:
+                if error.code != "not_unconfirmed":
+                    raise
+                skipped.append(call.id)  # Its receipt came, or someone else resolved it.
+        calls = [call for call in calls if call.id not in skipped]
+    charges = [call.standing.charge for call in calls]
+    return {
+        "data": [call_view(call) for call in after[:LISTED_MAX]],
+        "calls": len(calls),
+        "unconfirmed_usd": _total([None if each.unpriced else each.usd for each in charges]),
+        "action": "listed" if ruling is None else "dry_run" if ruling.dry_run else "resolved",
+        "billed_usd": None if ruling is None else _total([*map(ruling.cost_of, calls)]),
+        "skipped": skipped,
+    }
+
+
+def _total(costs: list[int | None]) -> str | None:
+    return None if None in costs else format_usd(sum(filter(None, costs)))
+
+
+def show(view: View) -> None:
+    for call_id in view["skipped"]:
+        say(f"Call {call_id} was settled in the meantime, and is left as it is.", "yellow")
+    if not view["calls"]:
+        say("No unconfirmed calls.")
+        return
+    resolved = view["action"] == "resolved"
+    show_call.charges(view["data"][:_TABLE_ROWS], "Booked" if resolved else "At most")
+    if view["calls"] > _TABLE_ROWS:
+        say(f"… and {view['calls'] - _TABLE_ROWS:,} more", "dim")
+    say()
+    calls, before = counted(view["calls"], "call"), money(view["unconfirmed_usd"])
+    if view["action"] == "listed":
+        say(f"Unconfirmed: {calls}, at most {before}.")
+        hanging("", "Check the vendor's bill, then give ids, --task, --before or --all, with one")
+        hanging("", "of --billed, --free and --usd AMOUNT.")
+        return
+    verb = "Resolved" if resolved else "Nothing was changed. This would resolve"
+    hanging("", f"{verb} {calls}: {money(view['billed_usd'])} spent, for {before} unconfirmed.")

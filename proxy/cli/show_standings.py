@@ -1,0 +1,171 @@
+"""Tables of how things stand: ceilings, tasks, events and keys."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any, Final
+
+from rich.text import Text
+
+from ledger.policy import DEFAULT
+from ledger.views import View
+from proxy.cli import phrases
+from proxy.cli.tables import (
+    PLACES,
+    UNKNOWN,
+    add_row,
+    console,
+    count,
+    counted,
+    limits,
+    moment,
+    money,
+    say,
+    table,
+    text,
+)
+
+#: From this width on, tables have room for their less needed columns.
+WIDE: Final = 110
+_BAR_CELLS: Final = 10
+
+
+def amount(amounts: View, dimension: str = "usd") -> str:
+    """A figure of a balance. Dollars that leave out unpriced calls are only a floor."""
+    if dimension != "usd":
+        return count(amounts[dimension])
+    if not amounts["unpriced_calls"]:
+        return money(amounts["usd"], PLACES)
+    return f"{money(amounts['usd'], PLACES)}+?" if Decimal(amounts["usd"]) else UNKNOWN
+
+
+def _share(view: View, dimension: str) -> Decimal:
+    used = Decimal(view["spent"][dimension]) + Decimal(view["unconfirmed"][dimension])
+    limit = Decimal(view["ceiling"][dimension])
+    return used / limit if limit else Decimal(1)
+
+
+def _used(share: Decimal, bar: bool) -> Text:
+    style = "red" if share >= 1 else "yellow" if share >= Decimal("0.8") else "green"
+    filled = min(_BAR_CELLS, round(share * _BAR_CELLS))
+    cells = f"{'█' * filled}{'░' * (_BAR_CELLS - filled)} " if bar else ""
+    return text(f"{cells}{int(share * 100):>3}%", style)
+
+
+def accounts(views: Sequence[View], task: str | None = None) -> None:
+    """A row for each dimension of each ceiling. The task of that name is "this task"."""
+    out = console()
+    shown = table("Account", ">Ceiling", ">Spent", ">Held", ">Unconfirmed", ">Left", ">Used")
+    for view in views:
+        name = phrases.account(view)
+        if view["kind"] == "task" and view["id"] == task:
+            name = f"this task{name.removeprefix(f'task {task}')}"
+        for dimension, limit in view["ceiling"].items():
+            left: Any = view["remaining"][dimension]
+            add_row(
+                shown,
+                name,
+                limits({dimension: limit}),
+                *(amount(view[part], dimension) for part in ("spent", "held", "unconfirmed")),
+                money(left, PLACES) if dimension == "usd" else left,
+                _used(_share(view, dimension), out.width >= WIDE),
+            )
+            name = ""
+    out.print(shown)
+
+
+def balance(view: View) -> str:
+    """A task's balance in a sentence."""
+    spent = view["spent"]
+    usd = amount(spent) if spent["unpriced_calls"] else money(spent["usd"])
+    tokens = counted(spent["total_tokens"], "token")
+    words = f"Spent {usd} on {counted(spent['calls'], 'call')} ({tokens})"
+    if spent["unpriced_calls"]:
+        words += f", {spent['unpriced_calls']:,} of them with no known price"
+    for part in ("held", "unconfirmed"):
+        if calls := view[part]["calls"]:
+            words += f"; {amount(view[part])} {part} for {counted(calls, 'call')}"
+    return f"{words}."
+
+
+def tasks(views: Sequence[View], more: bool) -> None:
+    if not views:
+        say("No tasks. A call names its task in the X-Task-Id header.")
+        return
+    out = console()
+    wide = out.width >= WIDE
+    columns = {
+        "Task": True,
+        "Key": any(view["scope"] != DEFAULT for view in views),
+        "Type": wide and any(view["type"] not in (None, DEFAULT) for view in views),
+        "Status": True,
+        ">Calls": True,
+        ">Spent": True,
+        ">Held": wide,
+        ">Unconfirmed": wide or any(view["unconfirmed"]["calls"] for view in views),
+        ">Ceiling": True,
+        ">Used": True,
+        "Started (UTC)": wide,
+    }
+    shown = table(*(header for header, wanted in columns.items() if wanted))
+    for view in views:
+        status, ceiling = phrases.task_status(view), view["ceiling"]
+        tightest = max(ceiling, key=lambda dimension: _share(view, dimension), default=None)
+        cells: list[Any] = [
+            view["id"],
+            view["scope"],
+            view["type"] or phrases.NOTHING,
+            text(status, phrases.STYLES.get(status, "")),
+            sum(view[part]["calls"] for part in ("spent", "held", "unconfirmed")),
+            *(amount(view[part]) for part in ("spent", "held", "unconfirmed")),
+            limits({tightest: ceiling[tightest]} if tightest else {}),
+            _used(_share(view, tightest), bar=False) if tightest else "",
+            moment(view["created_at"])[:-3],
+        ]
+        add_row(shown, *(cell for cell, on in zip(cells, columns.values(), strict=True) if on))
+    out.print(shown)
+    if more:
+        say("There are older tasks: raise --limit.", "dim")
+
+
+def events(views: Sequence[View], more: bool) -> None:
+    if not views:
+        say("No events. Verdicts, pauses, approvals and changes to ceilings and keys show here.")
+        return
+    shown = table("Time (UTC)", "Task", "By", "What happened")
+    shown.columns[0].no_wrap = True
+    for view in views:
+        title, rest = phrases.event(view)
+        happened = text(title, f"bold {phrases.STYLES.get(view['kind'], '')}")
+        happened = Text.assemble(happened, text(f": {rest}" if rest else ""))
+        add_row(shown, moment(view["at"]), view["task"] or "", view["actor"], happened)
+    console().print(shown)
+    if more:
+        say("There are older events: raise --limit.", "dim")
+
+
+def keys(views: Sequence[View], now: str) -> None:
+    if not views:
+        say("No keys. Make one with: threebooks keys create NAME")
+        return
+    shown = table("Key", "Status", "Team", "Ceiling", "May use", "From")
+    for view in views:
+        status, expires = "active", moment(view["expires_at"])
+        if view["revoked_at"]:
+            status = "revoked"
+        elif expires:
+            status = "expired" if expires <= moment(now) else f"until {expires[:-3]} UTC"
+        terms = [
+            f"{noun} {', '.join(view[name]) or 'none'}"
+            for name, noun in (("models", "models"), ("task_types", "types"))
+            if view[name] is not None
+        ]
+        add_row(
+            shown,
+            view["name"],
+            f"{status}, trusted" if view["trusted"] else status,
+            view["team"] or phrases.NOTHING,
+            phrases.ceilings(view["ceiling"]),
+            "; ".join(terms) or "anything",
+            view["source"],
+        )
+    console().print(shown)
