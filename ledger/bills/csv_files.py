@@ -127,7 +127,7 @@ def _records(
 
 def _plain(cell: str) -> str:
     """Without the guards that keep a spreadsheet from converting a value."""
-    cell = cell.replace("\ufeff", "").replace("\u200b", "").strip()
+    cell = " ".join(cell.replace("\ufeff", "").replace("\u200b", "").split())
     formula = _FORMULA_TEXT.fullmatch(cell)
     return formula[1] if formula else cell.removeprefix("'")
 

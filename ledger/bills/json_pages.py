@@ -54,8 +54,8 @@ def _cells(value: dict[str, Any], prefix: str = "", depth: int = 0) -> dict[str,
             cells[name] = inner
         elif isinstance(inner, dict | list):
             cells[name] = "[...]"
-        elif inner is not None:
-            cells[name] = str(inner).strip()
+        else:
+            cells[name] = "" if inner is None else str(inner).strip()
     return cells
 
 

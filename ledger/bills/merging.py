@@ -147,12 +147,12 @@ def _merge_report(bill: Bill, exports: Sequence[Export], selection: Selection) -
             partial[day] = covered // (60 * SECOND)
     if conflicts:
         bill.notes.append(
-            f"The files overlap and disagree on {spell_days(conflicts)}. "
+            f"The {bill.vendor} {bill.report} files disagree on {spell_days(conflicts)}. "
             "The larger figures were taken, as those of the later export."
         )
     for day, minutes in partial.items():
         bill.notes.append(
-            f"The bill covers only {minutes // 60}h{minutes % 60:02}m of {spell_days([day])}, "
+            f"The {bill.vendor} bill covers only {minutes // 60}h{minutes % 60:02}m of {spell_days([day])}, "
             "and was compared with all of that day in the ledger."
         )
     return bill

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from pathlib import Path
 from typing import Final
 
@@ -11,6 +12,8 @@ from ledger.bills.json_pages import read_json
 
 FILE_BYTES_MAX: Final = 128 * 2**20
 _JSON: Final = re.compile(r"[\s\ufeff]*(\{|\[\s*[\[{\]])")
+_PAGE: Final = re.compile(r'\{\s*"(data|object|has_more)"\s*:')
+_PREAMBLE_MAX: Final = 16_384
 _NOT_TEXT: Final = {
     b"PK\x03\x04": "a workbook or a zip archive. Save it as CSV, or unpack it.",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV.",
@@ -39,7 +42,12 @@ def read_bytes(name: str, data: bytes, spelling: Spelling) -> list[Export]:
     except UnicodeError:
         # What Excel's plain "CSV" is in the West. Only names can be affected.
         text = data.decode("cp1252", errors="replace")
-    text = text.rstrip("\x00\x1a")
+    # NFKC turns no-break spaces and full-width digits into plain ones.
+    text = unicodedata.normalize("NFKC", text.rstrip("\x00\x1a"))
     if not text.strip():
         raise bad_file(name, "the file is empty. Download it again.")
-    return read_json(name, text) if _JSON.match(text) else [read_csv(name, text, spelling)]
+    if _JSON.match(text):
+        return read_json(name, text)
+    if _PAGE.search(text, 0, _PREAMBLE_MAX):
+        raise bad_file(f"{name}, line 1", "there is text before the JSON. Delete all before its {.")
+    return [read_csv(name, text, spelling)]

@@ -33,6 +33,8 @@ from ledger.usage import Usage
 _PERCENT: Final = re.compile(r"\s*([0-9]{1,3}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})\s*%\s*")
 #: What a page of quiet days says of a model that the ledger has.
 _NO_FIELDS: Final = {kind: f"{kind}_tokens" for kind in ("input", "output")}
+#: A line that lacks one of these figures cannot be called a match.
+_ESSENTIAL: Final = ("input", "uncached_input", "output", COST)
 
 
 class Tolerance(NamedTuple):
@@ -74,7 +76,7 @@ class Line(NamedTuple):
     def status(self, tolerance: Tolerance) -> str:
         differences = self.comparison.differences
         if not differences:
-            unknown = all(figure is None for figure in self.comparison.bill.values())
+            unknown = any(self.comparison.bill.get(kind, 0) is None for kind in _ESSENTIAL)
             return "unknown" if unknown else "matched"
         if self.usd is None or tolerance == Tolerance():
             return "mismatch"
@@ -104,7 +106,7 @@ async def reconcile(
         first = min(bill.days) if selection.first_day is None else selection.first_day
         last = max(bill.days) if selection.last_day is None else selection.last_day
         books = await _booked(store, bill.vendor, first, last)
-        tariff, left_out = tariffs[bill.vendor], set()
+        tariff, left_out = tariffs[bill.vendor], set[str]()
         for day, billed in bill.days.items():
             lines = list(_lines(bill, day, billed, books[day_of(day * DAY)], tariff, left_out))
             result.days[day_of(day * DAY), bill.vendor, bill.report] = lines
@@ -228,7 +230,12 @@ def _remarks(bill: Bill, billed: BillDay, lines: Sequence[Line]) -> Iterator[str
         for kind, figure in line.comparison.bill.items():
             if figure is None:
                 name = "+".join(source.figures[kind])
-                yield f"{report} does not always give {name}: there, {kind} is unknown, not zero."
+                yield f"{report} lacks {name} for some or all rows. It counts as unknown, not zero."
+        if line.only_in == "bill" and line.model is not None:
+            yield (
+                "A bill also covers calls that did not pass through threebooks. "
+                "--project, --workspace or --key can leave them out."
+            )
         if line.model is None and line.only_in != "bill":
             yield f"{report} has rows with no model, so whole days were compared."
         if bill.report != "cost" or not line.comparison.differences:

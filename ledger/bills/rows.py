@@ -18,7 +18,7 @@ from ledger.bills.exports import (
 from ledger.bills.numbers import read_count, read_nano
 from ledger.layout import NAME_LENGTH_MAX
 
-#: By `column` name. JSON gives numbers as decimals, and leaves nulls out.
+#: By `column` name. JSON gives numbers as decimals, and null as a blank.
 Cells = Mapping[str, str | Decimal]
 
 _MODELS: Final = ("model_version", "model")
