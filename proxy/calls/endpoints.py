@@ -33,20 +33,13 @@ _POSTS: Final[dict[str, Price]] = {
     "evals/*/runs/*/cancel": "free",
     "vector_stores/*/file_batches/*/cancel": "free",
     "chat/completions/*": "free",
-    "assistants": "free",
-    "assistants/*": "free",
-    "threads/runs": "spends",
-    "threads": "free",
-    "threads/*": "free",
-    "threads/*/messages": "free",
-    "threads/*/messages/*": "free",
-    "threads/*/runs/*": "free",
     "threads/*/runs/*/cancel": "free",
     "moderations": "free_at_openai",
     "conversations": "free_at_openai",
     "conversations/*": "free_at_openai",
     "conversations/*/items": "free_at_openai",
-    # Mistral's. They end like a metered endpoint, but are not one.
+    # These end like a metered endpoint, but are not one.
+    "threads/*/messages": "spends",
     "fim/completions": "spends",
     "agents/completions": "spends",
 }
@@ -56,6 +49,7 @@ _POST_PATTERNS: Final = [
 #: The first segments that are a vendor's even with no /v1 before them.
 _KNOWN: Final = _KEPT | {"images", "moderations", "realtime", "rerank", "fim"}
 _METERED_ENDINGS: Final = frozenset({"completions", "responses", "messages", "embeddings"})
+_METERED: Final = _METERED_ENDINGS | {"chat/completions"}
 _ADMINISTRATION: Final = re.compile(
     r"(organi[sz]ations?|projects|compliance|admin|dashboard|usage|credits|auth|(api[_-])?keys?"
     r"|teams?|users?|vaults|tunnels|webhook_endpoints|fine_tuning/checkpoints)(/.*)?"
@@ -64,6 +58,7 @@ _ADMINISTRATION: Final = re.compile(
 _PREFIX: Final = re.compile(r"v\d\w*|api|beta|openai|anthropic")
 #: No slash, backslash, percent sign, semicolon or space, and no dot at the end.
 _is_segment: Final = re.compile(r"[\w.:@=+~,-]*[\w=-]", re.ASCII).fullmatch
+_is_noun: Final = re.compile(r"[a-z_]+").fullmatch
 _is_family: Final = re.compile(r"[a-z][a-z0-9_-]*").fullmatch
 
 
@@ -75,6 +70,12 @@ class Endpoint(NamedTuple):
     price: Price
     #: Whether it manages the vendor's account rather than using it.
     administers: bool
+
+    @property
+    def pattern(self) -> str:
+        """The path with `*` for each id, so that reports do not get a row for each."""
+        first, *rest = self.words
+        return "/".join(("/v1", first, *(word if _is_noun(word) else "*" for word in rest)))
 
 
 def is_plain(path: str) -> bool:
@@ -108,10 +109,11 @@ def _price(verb: str, name: str, words: tuple[str, ...]) -> Price:
         for pattern, price in _POST_PATTERNS:
             if pattern.fullmatch(name):
                 return price
-    elif verb in ("GET", "HEAD", "DELETE") and words[0] in _KEPT:
+    elif verb in ("GET", "HEAD", "DELETE") and words[0] in _KEPT and name not in _METERED:
         return "free"
     # Some servers take /chat/completions.json for /chat/completions.
-    if verb != "GET" and re.split("[.:]", words[-1])[0] in _METERED_ENDINGS:
+    ending = re.split("[.:]", words[-1])[0]
+    if name in _METERED or (verb != "GET" and ending in _METERED_ENDINGS):
         raise NotFound(
             f"There is no route {verb} /{name}. The metered routes are POST /v1/chat/completions, "
             "/v1/responses, /v1/messages, /v1/embeddings and /v1/completions, spelled just so."

@@ -21,7 +21,7 @@ from proxy.dialects import MESSAGES, RESPONSES, requests
 from proxy.dialects.base import Dialect, Json
 from proxy.dialects.openai_shape import encode
 from proxy.http import identify
-from proxy.http.bodies import SMALL_BODY_MAX, json_object, read_body
+from proxy.http.bodies import json_object, read_body
 from proxy.http.connection import presence_of
 from proxy.http.guard import Caller
 from proxy.http.identify import Target
@@ -118,14 +118,13 @@ async def stored_response(
     background, response_id = pipeline.background, endpoint.path.split("/")[2]
     tickets = await own_tickets(daemon, caller, response_id)
     headers, query = vendor_headers(daemon, request), request.rel_url.raw_query_string
-    data = await read_body(request, SMALL_BODY_MAX) if verb == "POST" else None
     known = background.upstream_of(tickets[0]) if tickets else None
     upstreams = [known] if known else pipeline.router.keepers("responses")
     if verb == "DELETE":
         for ticket in tickets:
             await background.look(ticket, headers)  # The last chance to get its receipt.
     for upstream in upstreams:
-        lookup = Lookup(upstream, verb, endpoint.path, query, headers, "responses", data)
+        lookup = Lookup(upstream, verb, endpoint.path, query, headers, "responses")
         responder = Responder(request, presence_of(request))
         try:
             async with opened(pipeline.client, lookup) as response:

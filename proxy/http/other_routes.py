@@ -25,6 +25,9 @@ from proxy.http.guard import Caller
 from proxy.http.identify import Target
 
 _OPENAI: Final = ("openai", "azure")
+_UPLOADS: Final = ("files", "uploads")
+#: All that the body of any other free request can have to say.
+_FREE_FIELDS: Final = ("metadata",)
 _NO_ASK: Final = OTHER.inspect({})
 
 
@@ -40,6 +43,10 @@ async def order_of(
     anthropic = "anthropic-version" in headers or endpoint.words[0] == "messages"
     api = "messages" if anthropic else "responses" if endpoint.words[0] == "responses" else "chat"
     body, form = _read(request, raw)
+    if endpoint.price == "free" and endpoint.words[0] not in _UPLOADS:
+        # A server that routes by prefix would run a request for a model, were one sent along.
+        body, form = {key: body[key] for key in _FREE_FIELDS if key in body}, None
+        raw = json.encode(body) if raw and verb == "POST" else b""
     await lookup_routes.check_previous(daemon, caller, body)
     if api == "responses" and len(endpoint.words) > 1:
         await lookup_routes.own_tickets(daemon, caller, endpoint.words[1])
@@ -55,7 +62,7 @@ async def order_of(
         elif body:
             raw = json.encode(body | {"model": route.model})
 
-    name, price = f"{verb} /v1{endpoint.path}"[:NAME_LENGTH_MAX], endpoint.price
+    name, price = f"{verb} {endpoint.pattern}"[:NAME_LENGTH_MAX], endpoint.price
     if price == "free_at_openai" and route.upstream.vendor not in _OPENAI:
         price = "spends"
     _check_models(caller.key, [model, *inner] if model else inner, name, price == "spends")

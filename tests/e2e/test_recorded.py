@@ -1,0 +1,76 @@
+"""Real exchanges, replayed through the daemon: the right books, and the vendor's own bytes."""
+
+import json
+import random
+import re
+
+import pytest
+
+from tests.support.recorded import COUNTS, exchanges, is_event_stream
+from tests.support.vendor import Raw
+
+PATHS = {
+    "chat": "/v1/chat/completions",
+    "responses": "/v1/responses",
+    "messages": "/v1/messages",
+    "embeddings": "/v1/embeddings",
+}
+PIECES = 12
+
+
+@pytest.fixture(scope="module")
+def daemon(start_shared_daemon, shared_vendor):
+    upstream = {"vendor": "openai", "base_url": shared_vendor.url, "apis": list(PATHS)}
+    return start_shared_daemon(upstreams=[upstream])
+
+
+def cuts(exchange):
+    data = exchange["response"].encode()
+    yield [data]
+    if is_event_stream(exchange):
+        ends = sorted(random.Random(exchange["id"]).sample(range(1, len(data)), PIECES))
+        yield [data[a:b] for a, b in zip([0, *ends], [*ends, len(data)], strict=True)]
+
+
+def less_usage_chunk(stream):
+    """A chat stream as it is for a caller who did not ask for usage."""
+
+    def is_only_usage(event):
+        chunk = json.loads(event[5:]) if event.startswith(b"data: {") else {}
+        return chunk.get("usage") and not chunk.get("choices") and "error" not in chunk
+
+    return b"".join(e for e in re.split(rb"(?<=\n\n)", stream) if not is_only_usage(e))
+
+
+def variants(exchange):
+    """Each request to make, and the bytes that its caller is due."""
+    request, data = exchange["request"], exchange["response"].encode()
+    if exchange["api"] != "chat" or not is_event_stream(exchange):
+        return [(request, data)]
+    unasked = {key: value for key, value in request.items() if key != "stream_options"}
+    asked = request | {"stream_options": {"include_usage": True}}
+    return [(asked, data), (unasked, less_usage_chunk(data))]
+
+
+def books(call):
+    receipt = call["receipt"]
+    return {name: receipt[name] for name in (*COUNTS, "stop_raw")} | {
+        "model_version": call["model_version"],
+        "budget_fields": call["budget"]["asked"],
+        "limit_fields": call["limit"]["asked"],
+    }
+
+
+@pytest.mark.parametrize("api", PATHS)
+def test_every_exchange_gives_its_books(daemon, shared_vendor, api):
+    for exchange in exchanges(api):
+        status, name = exchange["status"], exchange["id"]
+        for pieces in cuts(exchange):
+            # The pause keeps the pieces apart on the way.
+            reply = Raw(status, exchange["content_type"], pieces, chunk_delay=0.001)
+            shared_vendor.behave = lambda seen, reply=reply: reply
+            for request, due in variants(exchange):
+                response = daemon.post(PATHS[api], request)
+
+                assert (response.status_code, response.content) == (status, due), name
+                assert books(daemon.call(response)) == exchange["expect"], name
