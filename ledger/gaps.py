@@ -9,6 +9,9 @@ from ledger.usage import Fields, Reading, Scalar
 
 #: Vendors round the charges that they state, so this much apart is still agreement.
 _COST_TOLERANCE_NANO: Final = 1_000
+#: The values with which a request turns reasoning off, or on without saying how much.
+_OFF: Final = ("none", "disabled", False)
+_ON: Final = ("enabled", "adaptive", True)
 
 
 def changed_fields(kind: str, before: Fields, after: Fields, cause: str) -> list[Gap]:
@@ -21,19 +24,24 @@ def changed_fields(kind: str, before: Fields, after: Fields, cause: str) -> list
 
 def translated(asked: Fields, sent: Budget) -> list[Gap]:
     """The gaps between a caller's reasoning controls and those of another API on the wire."""
-    observed = sent.tokens or sent.effort or next(iter(sent.sent.values()), None)
-    return [
-        Gap(
-            "budget_translated" if sent.sent else "budget_dropped",
-            path,
-            value,
-            observed,
-            "translation",
-        )
-        for path, value in asked.items()
-        # A vendor that does not reason unless told to needs no word for "none".
-        if sent.sent.get(path) != value and (sent.sent or value not in ("none", "disabled", False))
-    ]
+    if not asked:
+        added = [_control(sent)] if sent.sent else []
+        return [Gap("budget_translated", path, None, value, "translation") for path, value in added]
+    observed = _control(sent)[1] if sent.sent else None
+    gaps = []
+    for path, value in asked.items():
+        # Bedrock takes a model's own fields as they are, below a field of its own.
+        if any(f".{name}".endswith(f".{path}") and sent.sent[name] == value for name in sent.sent):
+            continue
+        off = value in _OFF
+        if off and not sent.sent:
+            continue  # A vendor that does not reason unless told to needs no word for "none".
+        lost = not sent.sent or (sent.reasoning is False and not off)
+        if not lost and value in _ON and len(asked) > 1:
+            continue  # The level or budget beside the switch tells what became of it.
+        kind = "budget_dropped" if lost else "budget_translated"
+        gaps.append(_sized(kind, path, value, observed, "translation"))
+    return gaps
 
 
 def against_receipt(

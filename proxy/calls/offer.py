@@ -41,6 +41,14 @@ class Outgoing(Struct, frozen=True, gc=False):
     hide_usage: bool
 
 
+def _cache_writes(raw: bytes, params: Json) -> set[str]:
+    """litellm finds cache markers in places where Chat has none, and an upstream can add some."""
+    added = repr([value for key, value in params.items() if "cach" in key and value])
+    if added == "[]" and b'"cache_control"' not in raw and b'"cachePoint"' not in raw:
+        return set()
+    return {"cache_write", *["cache_write_1h"] * (b'"1h"' in raw or "'1h'" in added)}
+
+
 class RequestOffer:
     """Implements `ledger.admission.Offer` for one attempt at one model."""
 
@@ -95,6 +103,9 @@ class RequestOffer:
         searches = self._allowances.searches if ask.searches is None else ask.searches
         _, discount, region = upstream.tariff
         reasoning = ask.budget.reasoning
+        features = ask.features
+        if translated:
+            features |= _cache_writes(self._order.raw, upstream.settings.params)
         return Demand(
             upstream.vendor,
             model,
@@ -102,7 +113,7 @@ class RequestOffer:
             basis,
             ask.cap,
             card.max_output_tokens,
-            card.quote(tokens, ask.features, searches, discount=discount, region=region),
+            card.quote(tokens, features, searches, discount=discount, region=region),
             upstream.settings.timeout_seconds,
             ask.choices,
             ask.extra_output_tokens,

@@ -1,12 +1,39 @@
+"""Chat requests to vendors with an API of their own. litellm translates; the wire is the record."""
+
+import asyncio
+from importlib import import_module
+from typing import Final
+
+from aiohttp import ClientSession
+
+from ledger.admission import CallerLeft
 from ledger.records import Call
-from proxy.calls.exchange import Exchange
+from proxy.calls.exchange import Exchange, new_client
 from proxy.calls.offer import Outgoing
 from proxy.calls.order import Order
 
+_EXCHANGE: Final = "proxy.translation.exchange"
+
+_loading: asyncio.Future[object] | None = None
+_client: ClientSession | None = None
+
 
 async def translated(order: Order, outgoing: Outgoing, call: Call, max_bytes: int) -> Exchange:
-    raise NotImplementedError
+    """The first call waits for litellm, which a thread loads while leases go on being renewed."""
+    global _loading, _client
+    if _loading is None:
+        _loading = asyncio.get_running_loop().run_in_executor(None, import_module, _EXCHANGE)
+    await asyncio.shield(_loading)
+    if order.presence.gone:
+        raise CallerLeft
+    from proxy.translation.exchange import Translation
+
+    _client = _client or new_client()
+    return Translation(_client, order, outgoing, call, max_bytes)
 
 
 async def close() -> None:
-    pass
+    global _loading, _client
+    client, _client, _loading = _client, None, None
+    if client is not None:
+        await client.close()

@@ -1,0 +1,152 @@
+"""The caller's reply: litellm's content, with the stop reason, usage and model from the wire."""
+
+from typing import Final
+
+from ledger.amounts import SECOND
+from ledger.records import Call
+from ledger.usage import Reading, Stop
+from proxy.dialects import converse, generate_content, messages_reply
+from proxy.dialects.base import Json
+from proxy.dialects.openai_shape import encode
+from proxy.dialects.replies import mapping, mappings
+from proxy.dialects.requests import without
+
+DONE: Final = b"data: [DONE]\n\n"
+
+_STOPS: Final = {
+    "messages": messages_reply.STOPS,
+    "generate_content": generate_content.STOPS,
+    "converse": converse.STOPS,
+}
+_FINISHES: Final[dict[Stop, str]] = {"truncated": "length", "filtered": "content_filter"}
+#: What litellm adds that is a guess, or a second copy of another field.
+_LEFT_OUT: Final = ("native_finish_reason", "finish_reason", "usage", "thinking_blocks")
+#: The fields that stream in pieces. A client cannot know how to join pieces of the others, such as
+#: thinking blocks and citations, so those come whole in a choice's last chunk.
+_FLOWING: Final = ("content", "reasoning_content", "refusal", "tool_calls", "audio")
+
+
+class Completion:
+    """One reply, whole or in chunks."""
+
+    def __init__(self, call: Call) -> None:
+        #: The model that was asked for, until the wire names the one that served.
+        self.model = call.opening.model
+        self._id, self._created = f"chatcmpl-{call.id}", call.opening.started_at // SECOND
+        #: The choices that have begun, and those that have called a tool.
+        self._begun: set[int] = set()
+        self._called: set[int] = set()
+        #: By choice, the fields that wait for its last chunk.
+        self._gathered: dict[int, Json] = {}
+
+    def whole(self, choices: list[Json], reading: Reading, api: str) -> bytes:
+        given = {choice.get("index", 0): choice for choice in choices}
+        finished = []
+        for index in range(max(len(reading.stop_raw), 1)):
+            choice = given.get(index, {})
+            message = {"role": "assistant", "content": None} | self._content(choice, "message")
+            fields = {"index": index, "message": message, "logprobs": choice.get("logprobs")}
+            finished.append(fields | self._finish(index, reading, api))
+        self.model = reading.model_version or self.model
+        return encode(self._envelope("chat.completion", finished) | {"usage": _usage(reading)})
+
+    def chunk(self, choices: list[Json]) -> bytes:
+        """Empty where litellm's chunk had nothing but a stop reason or usage."""
+        kept = []
+        for choice in choices:
+            content = self._content(choice, "delta")
+            index = choice.get("index", 0)
+            delta = {key: content[key] for key in _FLOWING if content.get(key)}
+            _gather(self._gathered.setdefault(index, {}), without(content, "role", *_FLOWING))
+            if delta:
+                fields = self._delta(index, delta)
+                kept.append(fields | {"logprobs": choice.get("logprobs"), "finish_reason": None})
+        return self._event(kept) if kept else b""
+
+    def closing(self, reading: Reading, api: str, with_usage: bool) -> bytes:
+        self.model = reading.model_version or self.model
+        events = []
+        for index in range(max(len(reading.stop_raw), 1)):
+            delta = self._delta(index, self._gathered.get(index, {}))
+            events.append(self._event([delta | self._finish(index, reading, api)]))
+        if with_usage and (usage := _usage(reading)) is not None:
+            events.append(self._event([], usage=usage))
+        return b"".join(events) + DONE
+
+    def _content(self, choice: Json, key: str) -> Json:
+        content = dict(mapping(choice.get(key)))
+        extras = mapping(content.pop("provider_specific_fields", None))
+        if extras := {k: v for k, v in extras.items() if v and k not in _LEFT_OUT}:
+            content["provider_specific_fields"] = extras
+        if content.get("tool_calls"):
+            self._called.add(choice.get("index", 0))
+        return content
+
+    def _delta(self, index: int, delta: Json) -> Json:
+        if index not in self._begun:
+            self._begun.add(index)
+            delta = {"role": "assistant"} | delta
+        return {"index": index, "delta": delta}
+
+    def _finish(self, index: int, reading: Reading, api: str) -> Json:
+        """A reason that Chat has no word for stays the vendor's own, and none stays none."""
+        raw = reading.stop_raw[index] if index < len(reading.stop_raw) else None
+        # A blocked prompt has no choice to carry a reason.
+        stop = _STOPS[api].get(raw, "filtered" if reading.stop == "filtered" else "unknown")
+        reason = _FINISHES.get(stop, raw)
+        if stop in ("complete", "tool_call"):
+            # JSON that was asked for by way of a tool has become the content.
+            reason = "tool_calls" if index in self._called else "stop"
+        return {"finish_reason": reason, "native_finish_reason": raw}
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        head = {"id": self._id, "object": kind, "created": self._created, "model": self.model}
+        return head | {"choices": choices}
+
+    def _event(self, choices: list[Json], **fields: Json) -> bytes:
+        return b"data: %b\n\n" % encode(self._envelope("chat.completion.chunk", choices) | fields)
+
+
+def _gather(whole: Json, pieces: Json) -> None:
+    for key, value in pieces.items():
+        if not value or key == "reasoningContent":  # Converse's own copy of each piece.
+            continue
+        if key == "thinking_blocks":
+            for piece in mappings(value):
+                _add_thinking(whole.setdefault(key, []), without(piece, "index"))
+        elif type(value) is list and type(whole.get(key, value)) is list:
+            whole.setdefault(key, []).extend(value)
+        elif type(value) is dict and type(whole.get(key, value)) is dict:
+            _gather(whole.setdefault(key, {}), value)
+        else:
+            whole[key] = value
+
+
+def _add_thinking(blocks: list[Json], piece: Json) -> None:
+    """A block is its pieces of text, up to the signature that closes it."""
+    last = blocks[-1] if blocks else {}
+    if not (piece.get("type") == last.get("type") == "thinking") or last.get("signature"):
+        blocks.append(piece)
+        return
+    text, more = last.get("thinking", ""), piece.get("thinking", "")
+    # litellm may repeat the whole text beside the signature.
+    repeated = piece.get("signature") and more == text
+    last.update(piece, thinking=text if repeated else text + more)
+
+
+def _usage(reading: Reading) -> Json | None:
+    usage = reading.usage
+    if usage is None or not reading.final:
+        return None
+    fields: Json = {
+        "prompt_tokens": usage.input_tokens,
+        "completion_tokens": usage.output_tokens,
+        "total_tokens": usage.input_tokens + usage.output_tokens,
+        "prompt_tokens_details": {
+            "cached_tokens": usage.cache_read_tokens,
+            "cache_write_tokens": usage.cache_write_tokens,
+        },
+    }
+    if usage.reasoning_tokens is not None:
+        fields["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+    return fields
