@@ -45,6 +45,7 @@ class _Exporter:
         self._recorder = Recorder(table)
         self._recorder.set_cap(daemon.settings.metrics.max_label_values)
         daemon.ledger.books.listeners.append(self._recorder.booked)
+        daemon.ledger.books.gap_listeners.append(self._recorder.gaps_added)
         daemon.pipeline.watchers.append(self._recorder.timed)
         daemon.on_reload.append(self._reloaded)
         self._publish()
@@ -54,7 +55,7 @@ class _Exporter:
             self._check_access(request.headers)
         except BadRequest as error:
             return error_response(error, CHAT)
-        gauges = await store_gauges(self._daemon.ledger)
+        gauges = await store_gauges(self._daemon.ledger, self._table.max_label_values)
         async with self._writing:
             self._publish()
             self._add_levels(gauges)

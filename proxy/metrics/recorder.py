@@ -92,6 +92,9 @@ class Recorder:
         if opening.gaps or outcome.gaps:
             self._gaps(model, call.gaps)
 
+    def gaps_added(self, call: Call, gaps: tuple[Gap, ...]) -> None:
+        self._gaps(self._model(call.opening, call.model_version), gaps)
+
     def timed(self, order: Order, reply: Reply, overhead_seconds: float) -> None:
         self._observe(metrics.OVERHEAD, self._overhead, int(overhead_seconds * SECOND))
         if reply.vendor_seconds:

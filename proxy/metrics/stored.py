@@ -1,19 +1,25 @@
 """Gauges read from the store, which are the same on every replica and after a restart."""
 
 import asyncio
+from collections import Counter
+from decimal import Decimal
 from typing import Final
 
 from ledger import accounts, layout
 from ledger.accounts import HELD, OFFSET, SPENT, UNCONFIRMED, Account
+from ledger.alerts import pending_count
 from ledger.amounts import NANO, SECOND, Dimension
+from ledger.bills import invoice_gaps
 from ledger.keyring import unusable
 from ledger.ledger import Ledger
 from ledger.periods import period_of
 from ledger.policy import Mode
 from ledger.standings import shared_rules
 from ledger.stores.base import Row, Span, StoreError
+from ledger.views import View
+from proxy.metrics.catalogue import OTHER, UNKNOWN
 from proxy.metrics.gauges import Gauges
-from proxy.metrics.recorder import EVER
+from proxy.metrics.recorder import EVER, direction
 
 #: Balances in one scrape: the ledger's, then those nearest their ceilings, then top spenders.
 ACCOUNTS_MAX: Final = 500
@@ -25,12 +31,12 @@ _LEDGER: Final = Account("ledger", "", "all")
 _Limits = dict[tuple[Dimension, Mode], int]
 
 
-async def store_gauges(ledger: Ledger) -> Gauges:
+async def store_gauges(ledger: Ledger, max_label_values: int) -> Gauges:
     """All of them, or else only `store_up` at 0: what is unknown is absent, never zero."""
     if ledger.books.outage is None:
         try:
             async with asyncio.timeout(STORE_SECONDS_MAX):
-                return await _read(ledger)
+                return await _read(ledger, max_label_values)
         except (StoreError, TimeoutError):
             pass
     gauges = Gauges()
@@ -38,7 +44,7 @@ async def store_gauges(ledger: Ledger) -> Gauges:
     return gauges
 
 
-async def _read(ledger: Ledger) -> Gauges:
+async def _read(ledger: Ledger, max_label_values: int) -> Gauges:
     store, gauges = ledger.store, Gauges()
     health = await store.health()
     gauges.add("store_up", 1)
@@ -50,7 +56,27 @@ async def _read(ledger: Ledger) -> Gauges:
     await _accounts(ledger, gauges)
     paused = await store.scan_marks(Span(layout.PAUSED, limit=PAUSED_COUNTED_MAX))
     gauges.add("paused_tasks", len(paused))
+    gauges.add("undelivered_alerts", await pending_count(store))
+    _invoices(await invoice_gaps(store), max_label_values, gauges)
     return gauges
+
+
+def _invoices(gaps: list[View], groups_max: int, gauges: Gauges) -> None:
+    """The newest days come first, and so keep their labels."""
+    gauges.add("invoice_mismatches", len(gaps))
+    named: set[tuple[str, str, str]] = set()
+    worth: Counter[tuple[str, str, str, str]] = Counter()
+    for gap in reversed(gaps):
+        if gap["usd"] is None:
+            continue
+        group = (gap["vendor"], gap["model_version"] or UNKNOWN, gap["field"])
+        if len(named) < groups_max:
+            named.add(group)
+        nano = int(Decimal(gap["usd"]) * NANO)
+        worth[*(group if group in named else (OTHER, OTHER, OTHER)), direction(nano)] += abs(nano)
+    for (vendor, version, field, way), nano in worth.items():
+        labels = {"vendor": vendor, "model_version": version, "field": field, "direction": way}
+        gauges.add("invoice_mismatch_usd", nano / NANO, **labels)
 
 
 async def _accounts(ledger: Ledger, gauges: Gauges) -> None:

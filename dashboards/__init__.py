@@ -1,0 +1,1 @@
+"""Builds the Grafana dashboards. It is not part of the installed package."""

@@ -1,0 +1,148 @@
+"""The daemons and their store."""
+
+from grafana_foundation_sdk.models.dashboard import Dashboard
+
+from dashboards.panels import (
+    SHARE,
+    ZERO_IS_BAD,
+    ZERO_IS_GOOD,
+    Panel,
+    board,
+    graph,
+    number,
+    quantile,
+    rate,
+    series,
+)
+
+_INSTANCE = "{{instance}}"
+
+
+def _headlines() -> list[Panel]:
+    return [
+        number(
+            "Daemons up",
+            "Those that Prometheus can scrape.",
+            "short",
+            'sum(up{job="$job"})',
+            ZERO_IS_BAD,
+        ),
+        number("Workers", "Over all daemons.", "short", f"sum({series('workers')})", ZERO_IS_BAD),
+        number(
+            "Store up",
+            "No if any daemon cannot reach it.",
+            "bool_yes_no",
+            f"min({series('store_up')})",
+            ZERO_IS_BAD,
+        ),
+        number(
+            "Config in force",
+            "No if any daemon rejected a reload.",
+            "bool_yes_no",
+            f"min({series('config_last_reload_successful')})",
+            ZERO_IS_BAD,
+        ),
+        number(
+            "Spooled entries",
+            "Waiting on disk for the store.",
+            "short",
+            f"sum({series('spooled_entries')})",
+            ZERO_IS_GOOD,
+        ),
+        number(
+            "Undelivered alerts",
+            "Owed to webhooks.",
+            "short",
+            f"max({series('undelivered_alerts')})",
+            ZERO_IS_GOOD,
+        ),
+    ]
+
+
+def _calls() -> list[Panel]:
+    def spread(name: str) -> list[tuple[str, str]]:
+        return [(quantile(n / 100, "", series(f"{name}_bucket")), f"p{n}") for n in (50, 95, 99)]
+
+    vendors = quantile(0.95, "vendor", series("vendor_seconds_bucket"))
+    return [
+        graph(
+            "Calls",
+            "By the state that they ended in.",
+            "reqps",
+            (rate("state", series("calls_total")), "{{state}}"),
+            stacked=True,
+        ),
+        graph(
+            "In flight and waiting",
+            "A call waits while others hold the rest of its ceiling.",
+            "short",
+            (f"sum({series('calls_in_flight')})", "in flight"),
+            (f"sum({series('calls_waiting')})", "waiting"),
+        ),
+        graph(
+            "Overhead",
+            "The time to plan, hold and settle.",
+            "s",
+            *spread("overhead_seconds"),
+            span=8,
+        ),
+        graph(
+            "Waiting", "From arrival to the hold or refusal.", "s", *spread("wait_seconds"), span=8
+        ),
+        graph("Vendors, p95", "To the last byte.", "s", (vendors, "{{vendor}}"), span=8),
+    ]
+
+
+def _resources() -> list[Panel]:
+    size = f"max by (store) ({series('store_used_bytes')})"
+    full = f"max by (store) ({series('store_used_bytes')} / {series('store_max_bytes')})"
+    restarts = f"increase({series('worker_restarts_total')}[$__rate_interval])"
+    return [
+        graph(
+            "Processor",
+            "100% is one core, which is all that one worker can use.",
+            SHARE,
+            (rate("instance", series("cpu_seconds_total")), _INSTANCE),
+            span=8,
+        ),
+        graph(
+            "Memory",
+            "Resident, summed over workers. Linux only.",
+            "bytes",
+            (series("resident_memory_bytes"), _INSTANCE),
+            span=8,
+        ),
+        graph(
+            "Open files",
+            "Against the limit, in the busiest worker. Linux only.",
+            SHARE,
+            (series("open_files_ratio"), _INSTANCE),
+            span=8,
+        ),
+        graph(
+            "Store size",
+            "Redis's memory, or the SQLite files.",
+            "bytes",
+            (size, "{{store}}"),
+            span=8,
+        ),
+        graph(
+            "Store fullness",
+            "Empty for a Redis with no maxmemory.",
+            SHARE,
+            (full, "{{store}}"),
+            span=8,
+        ),
+        graph(
+            "Worker restarts",
+            "Workers that died and were replaced.",
+            "short",
+            (restarts, _INSTANCE),
+            span=8,
+        ),
+    ]
+
+
+def build() -> Dashboard:
+    sections = {"Now": _headlines(), "Calls": _calls(), "Resources": _resources()}
+    return board("health", "daemon health", sections)

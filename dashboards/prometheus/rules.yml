@@ -1,0 +1,222 @@
+# One job is one ledger. Each alert has a section in docs/runbook.md and a case in rules_test.yml.
+groups:
+  - name: threebooks-ledger
+    rules:
+      # Every replica reports the same balances, so they are never summed. Rate limits are left out.
+      - record: threebooks:account_used_ratio:max
+        expr: max by (job, kind, account, per, dimension, mode) (threebooks_account_used_ratio{per!="minute"})
+
+      # increase() alone misses a series that first appears at 1. So the count of the last ten
+      # minutes is, in order: all of it if the daemon is younger; the plain difference; all of it
+      # if the series is new; and an estimate if the daemon was not being scraped back then.
+      - record: threebooks:refusals:increase10m
+        expr: |
+          (threebooks_refusals_total and on (job, instance) time() - threebooks_start_time_seconds < 600)
+          or (threebooks_refusals_total - threebooks_refusals_total offset 10m >= 0)
+          or (threebooks_refusals_total and on (job, instance) threebooks_start_time_seconds offset 10m)
+          or increase(threebooks_refusals_total[10m])
+      - record: threebooks:gaps:increase10m
+        expr: |
+          (threebooks_gaps_total and on (job, instance) time() - threebooks_start_time_seconds < 600)
+          or (threebooks_gaps_total - threebooks_gaps_total offset 10m >= 0)
+          or (threebooks_gaps_total and on (job, instance) threebooks_start_time_seconds offset 10m)
+          or increase(threebooks_gaps_total[10m])
+
+      - alert: ThreebooksCeilingNear
+        expr: threebooks:account_used_ratio:max{mode!="shadow"} >= 0.8 < 1
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 80% of the {{ $labels.dimension }} ceiling of {{ $labels.kind }} {{ $labels.account }} ({{ $labels.per }}) is used."
+          runbook: docs/runbook.md#threebooksceilingnear
+
+      # A hard ceiling refuses the call that might pass it, so its ratio seldom gets to 1.
+      - alert: ThreebooksCeilingReached
+        expr: |
+          threebooks:account_used_ratio:max{mode!="shadow"} >= 1
+          or (
+            threebooks:account_used_ratio:max{mode!="shadow"} >= 0.8
+            and on (job, kind, account, per, dimension)
+            threebooks:refusals:increase10m{code="ceiling_exceeded"} > 0
+          )
+        labels: {severity: critical}
+        annotations:
+          summary: "The {{ $labels.dimension }} ceiling of {{ $labels.kind }} {{ $labels.account }} ({{ $labels.per }}) is reached."
+          runbook: docs/runbook.md#threebooksceilingreached
+
+      - alert: ThreebooksCeilingForecast
+        expr: |
+          (
+            threebooks:account_used_ratio:max{mode!="shadow", per=~"day|week|month"} < 1
+          )
+          + deriv(threebooks:account_used_ratio:max[3h])
+            * on (job, kind, account, per) group_left ()
+            (max by (job, kind, account, per) (threebooks_account_period_end_timestamp_seconds) - time())
+          > 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "At this rate, the {{ $labels.dimension }} ceiling of {{ $labels.kind }} {{ $labels.account }} ({{ $labels.per }}) runs out before its period ends."
+          runbook: docs/runbook.md#threebooksceilingforecast
+
+      - alert: ThreebooksCallsRefused
+        expr: sum by (job, code, kind) (threebooks:refusals:increase10m{code!="rate_limit_exceeded"}) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Calls were refused with {{ $labels.code }}, by a {{ $labels.kind }} ceiling."
+          runbook: docs/runbook.md#threebookscallsrefused
+
+      - alert: ThreebooksTasksPaused
+        expr: max by (job) (threebooks_paused_tasks) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Tasks are waiting for a person's decision."
+          runbook: docs/runbook.md#threebookstaskspaused
+
+      - alert: ThreebooksHoldExceeded
+        expr: sum by (job, vendor, model_version) (threebooks:gaps:increase10m{kind="hold_exceeded"}) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.vendor }} billed a call to {{ $labels.model_version }} above its hold, so a ceiling may have been passed."
+          runbook: docs/runbook.md#threebooksholdexceeded
+
+      - alert: ThreebooksUnconfirmedCalls
+        expr: max by (job) (threebooks_unconfirmed_calls) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "Calls with no receipt count against ceilings until they are resolved."
+          runbook: docs/runbook.md#threebooksunconfirmedcalls
+
+      # Gaps that policy makes on purpose, such as a degraded budget, are left out.
+      - alert: ThreebooksReconciliationGaps
+        expr: |
+          sum by (job, kind, vendor, model_version) (
+            threebooks:gaps:increase10m{
+              kind=~"budget_(dropped|ignored|exceeded)|reasoning_(unrequested|starved)|limit_exceeded|receipt_inconsistent|cost_mismatch|stop_unknown"
+            }
+          ) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Calls to {{ $labels.vendor }} {{ $labels.model_version }} have {{ $labels.kind }} gaps."
+          runbook: docs/runbook.md#threebooksreconciliationgaps
+
+      - alert: ThreebooksUnpricedCalls
+        expr: sum by (job, vendor, model_version) (threebooks:gaps:increase10m{kind="unpriced"}) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.vendor }} {{ $labels.model_version }} has no price, so its cost is missing from the books."
+          runbook: docs/runbook.md#threebooksunpricedcalls
+
+      - alert: ThreebooksModelChanged
+        expr: sum by (job, vendor, model_version) (threebooks:gaps:increase10m{kind="model_changed"}) > 0
+        labels: {severity: info}
+        annotations:
+          summary: "A model name at {{ $labels.vendor }} now serves {{ $labels.model_version }}."
+          runbook: docs/runbook.md#threebooksmodelchanged
+
+      # A mismatch may stand for ever, so this fires for six hours after their number rises.
+      - alert: ThreebooksInvoiceMismatch
+        expr: |
+          max by (job) (threebooks_invoice_mismatches)
+          > (
+            max by (job) (min_over_time(threebooks_invoice_mismatches[6h]))
+            and on (job) threebooks_invoice_mismatches offset 6h
+            or 0 * max by (job) (threebooks_invoice_mismatches)
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "A vendor's bill differs from the ledger."
+          runbook: docs/runbook.md#threebooksinvoicemismatch
+
+  - name: threebooks-daemon
+    rules:
+      # The second line finds a daemon whose job has another name.
+      - alert: ThreebooksDaemonDown
+        expr: |
+          up{job="threebooks"} == 0
+          or (up == 0 and on (job, instance) last_over_time(threebooks_build_info[1d]))
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Prometheus cannot scrape {{ $labels.instance }}."
+          runbook: docs/runbook.md#threebooksdaemondown
+
+      - alert: ThreebooksAbsent
+        expr: absent(threebooks_build_info)
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "Prometheus has no metrics from any threebooks daemon."
+          runbook: docs/runbook.md#threebooksabsent
+
+      - alert: ThreebooksStoreDown
+        expr: threebooks_store_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach its store."
+          runbook: docs/runbook.md#threebooksstoredown
+
+      - alert: ThreebooksSpoolNotDraining
+        expr: threebooks_spooled_entries > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Receipts are waiting on {{ $labels.instance }}, and are not in the books yet."
+          runbook: docs/runbook.md#threebooksspoolnotdraining
+
+      - alert: ThreebooksStoreFilling
+        expr: |
+          max by (job, store) (threebooks_store_used_bytes / threebooks_store_max_bytes) > 0.8
+          or max by (job, store) (
+            predict_linear(threebooks_store_used_bytes[6h], 86400) > threebooks_store_max_bytes
+            and threebooks_store_used_bytes / threebooks_store_max_bytes > 0.5
+          )
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.store }} store is over 80% full, or will be full within a day."
+          runbook: docs/runbook.md#threebooksstorefilling
+
+      - alert: ThreebooksStoreUnsafe
+        expr: max by (job) (threebooks_store_warnings) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The store is set up in a way that could lose entries."
+          runbook: docs/runbook.md#threebooksstoreunsafe
+
+      - alert: ThreebooksReloadFailed
+        expr: threebooks_config_last_reload_successful == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} rejected its config, and runs on the old one."
+          runbook: docs/runbook.md#threebooksreloadfailed
+
+      - alert: ThreebooksWorkerRestarted
+        expr: increase(threebooks_worker_restarts_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A worker of {{ $labels.instance }} died and was replaced."
+          runbook: docs/runbook.md#threebooksworkerrestarted
+
+      - alert: ThreebooksAlertsUndelivered
+        expr: max by (job) (threebooks_undelivered_alerts) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A webhook is not accepting the daemon's own alerts."
+          runbook: docs/runbook.md#threebooksalertsundelivered
+
+      - alert: ThreebooksSlowOverhead
+        expr: |
+          histogram_quantile(
+            0.95, sum by (job, instance, le) (rate(threebooks_overhead_seconds_bucket[5m]))
+          ) > 0.25
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} adds over 250 ms to one request in twenty."
+          runbook: docs/runbook.md#threebooksslowoverhead
