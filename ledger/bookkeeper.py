@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from ledger import changes, layout
 from ledger.amounts import SECOND
+from ledger.history.register import find_archived
 from ledger.outcomes import abandoned
 from ledger.planning import Rows
-from ledger.records import Call, Gap, Opening, Outcome, decode_call
+from ledger.records import Call, Gap, Opening, Outcome, decode_call, encode
 from ledger.spool import Spool, Waiting
 from ledger.stores.base import Change, Put, Store, StoreError
 from ledger.tasks import Task, TaskWrite, new_task
@@ -72,6 +73,11 @@ class Bookkeeper:
             lease = waiting.lease or self.store.now() + 30 * SECOND
             [entries] = await self.store.entries([opening.id])
             if not entries:
+                if (archived := await find_archived(self.store, opening.id)) is not None:
+                    if outcome is not None and changes.may_follow(archived, outcome):
+                        entry = encode(waiting).decode()
+                        log.error("Not booking this entry, as its call is archived: %s", entry)
+                    return archived, {}
                 after = Call(opening, () if outcome is None else (outcome,))
                 change = changes.entering(after, await self._missing(opening, waiting.tasks), lease)
             else:

@@ -8,9 +8,9 @@ So runs may die at any point, or overlap, and each call still ends up in exactly
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
-from typing import Final
+from typing import Final, NamedTuple
 
 from ledger import layout
 from ledger.amounts import SECOND
@@ -20,8 +20,7 @@ from ledger.history import archive_file, footprints, register, removal
 from ledger.history.archive_file import Parcel
 from ledger.history.register import Move, Register
 from ledger.ids import first_id_at
-from ledger.paging import read_calls
-from ledger.records import Call
+from ledger.records import Call, decode_call
 from ledger.stores.base import Change, Span, Store
 
 log = logging.getLogger("threebooks")
@@ -31,6 +30,11 @@ PAGE: Final = 200
 PROMISE_SECONDS: Final = 120
 _PROMISE_RETRY_SECONDS: Final = 0.5
 _FINISHED: Final = frozenset({"settled", "released", "resolved", "refused"})
+
+
+class _Stored(NamedTuple):
+    call: Call
+    entries: list[bytes]
 
 
 class Archiver:
@@ -52,8 +56,8 @@ class Archiver:
             if known.moving is not None:
                 yield await self._keep_promise(revision, known, known.moving)
             elif ids := await store.scan_calls(Span("", after, before, self._page)):
-                calls = await read_calls(store, ids)
-                if finished := [call for call in calls if call.state in _FINISHED]:
+                calls = await self._read(ids)
+                if finished := [each for each in calls if each.call.state in _FINISHED]:
                     moved = await self._move(revision, known, finished)
                     if moved is None:
                         continue
@@ -68,12 +72,14 @@ class Archiver:
             yield await self._move_events([event for event in events if not _still_read(event)])
             after = docs[-1][0]
 
-    async def _move(self, revision: int, known: Register, calls: list[Call]) -> Counter[str] | None:
+    async def _move(
+        self, revision: int, known: Register, calls: list[_Stored]
+    ) -> Counter[str] | None:
         """None means that something changed meanwhile, and the page should be looked at again."""
-        ids = tuple(call.id for call in calls)
+        ids = tuple(call.id for call, _ in calls)
         move = Move(str(self._path), await self._prepare(), ids, self._store.now())
         known = known.beginning(move)
-        if (await self._store.apply(Change(puts=[known.put(revision)]))).status != "ok":
+        if (await self._store.apply(known.writing(revision))).status != "ok":
             return None
         return await self._deliver(revision + 1, known, self._path, calls)
 
@@ -81,7 +87,7 @@ class Archiver:
         store = self._store
         for path in (self._path, Path(move.path)):
             if await archive_file.identity_of(path) == move.identity:
-                calls = await read_calls(store, move.call_ids)
+                calls = await self._read(move.call_ids)
                 return await self._deliver(revision, known, path, calls) or Counter()
         if store.now() < move.at + PROMISE_SECONDS * SECOND:
             await asyncio.sleep(_PROMISE_RETRY_SECONDS)
@@ -91,13 +97,15 @@ class Archiver:
             "calls %s to %s, which are still in the ledger.",
             *(move.path, move.call_ids[0], move.call_ids[-1]),
         )
-        await store.apply(Change(puts=[Register(known.files).put(revision)]))
+        await store.apply(Register(known.files).writing(revision))
         return Counter()
 
     async def _deliver(
-        self, revision: int, known: Register, path: Path, calls: list[Call]
+        self, revision: int, known: Register, path: Path, calls: list[_Stored]
     ) -> Counter[str] | None:
-        parcel, change = await removal.plan(self._store, calls, Register(known.files).put(revision))
+        kept = Register(known.files).put(revision)
+        events, tasks, change = await removal.plan(self._store, [call for call, _ in calls], kept)
+        parcel = Parcel({call.id: entries for call, entries in calls}, events, tasks)
         await archive_file.add(path, parcel)
         if (await self._store.apply(change)).status != "ok":
             return None
@@ -108,10 +116,15 @@ class Archiver:
             await self._prepare()
             keys = [layout.task_key(e.scope, e.task) for e in events if e.scope and e.task]
             tasks = [task for _, task in (await removal.read_tasks(self._store, keys)).values()]
-            await archive_file.add(self._path, Parcel((), events, tasks))
+            await archive_file.add(self._path, Parcel({}, events, tasks))
             marks = [mark for event in events for mark in footprints.of_event(event)]
-            await self._store.apply(Change(drop_docs=[e.put.key for e in events], drop_marks=marks))
+            docs = [event.put.key for event in events]
+            await self._store.apply(Change(drop_docs=docs, drop_marks=marks, makes_room=True))
         return Counter(events=len(events))
+
+    async def _read(self, call_ids: Sequence[str]) -> list[_Stored]:
+        found = await self._store.entries(call_ids)
+        return [_Stored(decode_call(entries), entries) for entries in found if entries]
 
     async def _prepare(self) -> str:
         """Asked again for each page, since the file may have been moved away meanwhile."""

@@ -6,20 +6,21 @@ between visits the file is whole, with no log beside it.
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Final, NamedTuple, TypeVar
 
 from msgspec import json
+from msgspec.structs import replace
 
 from ledger import changes, layout
 from ledger.errors import BadRequest
 from ledger.events import Event
 from ledger.history import footprints
 from ledger.paging import read_calls
-from ledger.records import Call, encode
+from ledger.records import Call, decode_call, encode
 from ledger.stores import open_sqlite_file
-from ledger.stores.base import Change, Put, Span, Store
+from ledger.stores.base import Append, Change, Put, Span, Store
 from ledger.tasks import Task, TaskWrite, decode_task
 
 #: Tells an archive from a live ledger, and from a file of the same name on another machine.
@@ -31,7 +32,8 @@ Result = TypeVar("Result")
 class Parcel(NamedTuple):
     """What goes into an archive together."""
 
-    calls: Sequence[Call]
+    #: Each call's entries, which are copied byte for byte.
+    calls: Mapping[str, list[bytes]]
     events: Sequence[Event]
     #: The tasks of those, and their parents.
     tasks: Sequence[Task]
@@ -103,11 +105,15 @@ async def _missing(archive: Store, parcel: Parcel) -> list[Change]:
     for event in parcel.events:
         if event.put.key not in docs:
             steps.append(Change(puts=[event.put], marks=footprints.of_event(event)))
-    known = {call.id: call for call in await read_calls(archive, [c.id for c in parcel.calls])}
-    for call in parcel.calls:
-        if (before := known.get(call.id)) is None:
-            steps.append(changes.entering(call, TaskWrite(), 0))
-        elif (count := len(before.outcomes)) < len(call.outcomes):
-            # A receipt came for a resolved call after an earlier run had copied it.
-            steps.append(changes.following(before, Call(call.opening, call.outcomes[: count + 1])))
+    copies = await archive.entries(list(parcel.calls))
+    for (call_id, entries), copied in zip(parcel.calls.items(), copies, strict=True):
+        if (count := len(copied)) >= len(entries):
+            continue
+        if count:
+            # The call got another entry after an earlier run had copied it.
+            entries = entries[: count + 1]
+            step = changes.following(decode_call(copied), decode_call(entries))
+        else:
+            step = changes.entering(decode_call(entries), TaskWrite(), 0)
+        steps.append(replace(step, append=Append(call_id, count, tuple(entries[count:]))))
     return steps

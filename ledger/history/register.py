@@ -9,7 +9,7 @@ from msgspec import field, json
 from ledger import layout
 from ledger.history import archive_file
 from ledger.records import Call, Record, encode
-from ledger.stores.base import Put, Store, StoreError
+from ledger.stores.base import Change, Put, Store, StoreError
 
 log = logging.getLogger("threebooks")
 
@@ -32,6 +32,9 @@ class Register(Record, frozen=True):
 
     def put(self, revision: int) -> Put:
         return Put(_KEY, revision, encode(self))
+
+    def writing(self, revision: int) -> Change:
+        return Change(puts=[self.put(revision)], makes_room=True)
 
     def beginning(self, move: Move) -> "Register":
         ids = (*self.files.get(move.path, ()), *move.call_ids)

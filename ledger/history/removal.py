@@ -12,7 +12,6 @@ from ledger.accounts import GROUP, OFFSET, Account
 from ledger.amounts import AMOUNT_MAX, SECOND
 from ledger.events import Event, decode_event
 from ledger.history import footprints
-from ledger.history.archive_file import Parcel
 from ledger.history.footprints import CARRIED
 from ledger.records import Call
 from ledger.stores.base import EMPTY_ROW, WIDTH, Bound, Change, Posting, Put, Store
@@ -38,7 +37,9 @@ async def read_tasks(store: Store, keys: Iterable[str]) -> dict[str, tuple[int, 
     return found
 
 
-async def plan(store: Store, calls: Sequence[Call], register: Put) -> tuple[Parcel, Change]:
+async def plan(
+    store: Store, calls: Sequence[Call], register: Put
+) -> tuple[list[Event], list[Task], Change]:
     """The change applies only if nothing that it rests on has changed."""
     added: dict[str, list[int]] = {}
     marks: list[str] = []
@@ -81,8 +82,9 @@ async def plan(store: Store, calls: Sequence[Call], register: Put) -> tuple[Parc
         drop_docs=[*gone, *(event.put.key for event in events)],
         drop_sums=[*spent, *(CARRIED + key for key in spent if rows[CARRIED + key] != EMPTY_ROW)],
         drop_calls=[(call.id, 1 + len(call.outcomes)) for call in calls],
+        makes_room=True,
     )
-    return Parcel(calls, events, [task for _, task in tasks.values()]), change
+    return events, [task for _, task in tasks.values()], change
 
 
 async def _finished(

@@ -34,7 +34,9 @@ async def take_turn(store: Store) -> int | None:
         return None
     until = now + TURN_SECONDS * SECOND
     put = Put(_TURN, 0 if doc is None else doc.revision, json.encode(until))
-    return until if (await store.apply(Change(puts=[put]))).status == "ok" else None
+    return (
+        until if (await store.apply(Change(puts=[put], makes_room=True))).status == "ok" else None
+    )
 
 
 async def retain(store: Store, days: int, directory: Path, until: int) -> Counter[str]:

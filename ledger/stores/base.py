@@ -90,6 +90,8 @@ class Change(Struct, frozen=True, gc=False):
     drop_sums: Sequence[str] = ()
     #: (call id, count): remove a call and its lease, provided that it has `count` entries.
     drop_calls: Sequence[tuple[str, int]] = ()
+    #: Whether it is a step toward making room, which a Redis at its memory limit must still take.
+    makes_room: bool = False
 
 
 class Applied(NamedTuple):

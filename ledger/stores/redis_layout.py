@@ -96,7 +96,8 @@ class Layout:
             packed.append(
                 (change.at, append, puts, change.bounds, change.postings, change.marks, drops)
             )
+        makes_room = any(change.makes_room for change in changes)
         row_names, call_ids = list(rows), list(calls)
         keys = self.fixed + [self.row_prefix + name for name in row_names]
         keys += [self.call_prefix + call_id for call_id in call_ids]
-        return PackedBatch(keys, _encode((row_names, call_ids, packed)), row_names)
+        return PackedBatch(keys, _encode((row_names, call_ids, packed, makes_room)), row_names)

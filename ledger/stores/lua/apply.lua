@@ -6,7 +6,7 @@ local docs_key, revisions_key, bodies_key, sums_key = KEYS[5], KEYS[6], KEYS[7],
 local before_key = KEYS[9]
 local FIRST_ROW = 10 -- then a key for each of row_names, then one for each of call_ids
 local version, deadline = ARGV[1], tonumber(ARGV[2])
-local row_names, call_ids, changes = unpack(cmsgpack.unpack(ARGV[3]))
+local row_names, call_ids, changes, makes_room = unpack(cmsgpack.unpack(ARGV[3]))
 local awaits_replicas = ARGV[4] ~= '0'
 local APPLIED, CONFLICT = -1, -2 -- any other outcome is the position of a bound
 local ARGUMENTS_MAX = 1000
@@ -158,6 +158,8 @@ local function index(key, name, present, score)
   if present then gather('ZADD', key, score or '0', name) else gather('ZREM', key, name) end
 end
 
+-- A removal is never refused for lack of memory, and as the first write it lets the rest in.
+if makes_room then call('ZREM', calls_key, '') end
 if not stored_version then call('SET', format_key, version) end
 if call('EXISTS', before_key) == 1 then
   preserve(before_key, 'c', calls, function(_, state)

@@ -1,0 +1,106 @@
+"""The history commands and retention, as an operator meets them."""
+
+import asyncio
+import csv
+import io
+import json
+import sqlite3
+import subprocess
+from contextlib import closing
+
+import pytest
+
+from ledger.history.archive import PAGE
+from tests.support.histories import History, contents, differences
+from tests.support.waiting import eventually
+
+
+def ok(result):
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def lived(store_config, data_dir, steps, **options):
+    async def live():
+        history = History(store_config, data_dir)
+        await history.live(steps, **options)
+        calls = (await contents(history.store))["calls"]
+        await history.store.close()
+        return calls
+
+    return asyncio.run(live())
+
+
+@pytest.fixture(scope="module")
+def daemon(start_shared_daemon):
+    daemon = start_shared_daemon()
+    for task in ("=job", "=job", None):
+        assert daemon.chat(task, "calls=2").status_code == 200
+    return daemon
+
+
+def test_a_ledger_moves_to_redis_and_its_ceilings_hold(daemon, start_daemon, redis_server):
+    target = start_daemon(store={"url": redis_server.url, "name": "moved"})
+
+    assert "Imported 3 calls" in ok(target.cli("import", "-", input=ok(daemon.cli("export"))))
+
+    assert target.calls() == daemon.calls()
+    assert target.chat("=job").json()["error"]["code"] == "ceiling_exceeded"
+    assert json.loads(ok(target.cli("audit", "--json")))["checked"]["calls"] == 4
+
+
+def test_csv_goes_to_a_private_file_that_replaces_nothing(daemon, tmp_path):
+    path = tmp_path / "calls.csv"
+    ok(daemon.cli("export", "--format", "csv", "--to", path))
+    written = path.read_text("utf-8-sig")
+    assert [row["task"] for row in csv.DictReader(io.StringIO(written))][:2] == ["'=job"] * 2
+    assert path.stat().st_mode & 0o777 == 0o600
+
+    again = daemon.cli("export", "--to", path)
+    assert (again.returncode, path.read_text("utf-8-sig")) == (2, written)
+    assert "exists" in again.stderr
+
+
+def test_audit_exits_1_and_names_the_difference(daemon, tmp_path):
+    with closing(sqlite3.connect(daemon.data_dir / "ledger.db")) as database:
+        database.execute("VACUUM INTO ?", (str(tmp_path / "copy.db"),))
+    with closing(sqlite3.connect(tmp_path / "copy.db")) as database, database:
+        database.execute("DELETE FROM sums WHERE key LIKE '%=job\t\t'")
+
+    result = daemon.cli("audit", "--archive", tmp_path / "copy.db")
+
+    assert result.returncode == 1
+    assert "balance: b task default =job spent.calls: expected 2, found 0" in result.stdout
+
+
+def test_an_archive_run_that_is_killed_can_be_run_again(start_daemon, store_config, tmp_path):
+    daemon = start_daemon(store=store_config)
+    before = lived(store_config, daemon.data_dir, 8, at_once=PAGE)
+    path = tmp_path / "old.db"
+    arguments = ("archive", "--before", "2025-06-01", "--to", path, "--json")
+
+    with subprocess.Popen(daemon.command(*arguments), env=daemon.env) as process:
+        eventually(lambda: path.exists() and path.stat().st_size > 100_000, 60, 0.005)
+        process.kill()
+    left = json.loads(ok(daemon.cli(*arguments)))["unfinished_calls"]
+
+    live = [call["id"] for call in daemon.calls()]
+    assert len(live) == left
+    assert sorted([*live, *asyncio.run(contents(path))["calls"]]) == list(before)
+    assert asyncio.run(differences(path)) == []
+    ok(daemon.cli("audit"))
+
+
+def test_retention_archives_by_itself(start_daemon, store_config, tmp_path):
+    before = lived(store_config, tmp_path / "data", 20)
+    daemon = start_daemon(directory=tmp_path, store=store_config, retention={"days": 30})
+    new = daemon.chat().headers["X-Ledger-Call-Id"]
+
+    eventually(lambda: "old calls to" in daemon.log(), 60)
+
+    files = sorted((daemon.data_dir / "archive").iterdir())
+    assert [file.name for file in files] == ["2025-01.db", "2025-02.db"]
+    live = {call["id"]: call["state"] for call in daemon.calls()}
+    assert live.pop(new) == "settled" and set(live.values()) == {"held", "unconfirmed"}
+    moved = [key for file in files for key in asyncio.run(contents(file))["calls"]]
+    assert sorted([*live, *moved]) == list(before)

@@ -1,0 +1,104 @@
+"""Ledgers with a past, made through the real admission and bookkeeper on a clock that tests set."""
+
+import asyncio
+import random
+from contextlib import closing
+
+from ledger import operator, verdicts
+from ledger.admission import Attempt, Draft
+from ledger.amounts import SECOND, Amounts
+from ledger.history.audit import audit
+from ledger.ids import new_id, parse_time
+from ledger.ledger import Ledger
+from ledger.planning import Demand
+from ledger.policy import Ceiling, Policy
+from ledger.positions import Claim
+from ledger.records import Budget, Gap, Outcome
+from ledger.stores import open_sqlite_file, open_store
+from ledger.stores.image import unreported
+from ledger.waiting import Presence
+
+START = parse_time("2025-01-30", "start")
+POLICY = Policy(ceilings=(Ceiling({"calls": 10**6}, per="minute"),), lease_seconds=10**8)
+UNFINISHED = ("held", "unconfirmed")
+
+
+class _Offer:
+    api, model = "chat", "test-model"
+
+    def demand(self, steering):
+        return Demand("openai", self.model, 100, "bytes", 50, None, None, 60)
+
+    def draft(self, steering, cap):
+        return Draft(Budget(), {"max_tokens": 50}, {"max_tokens": cap})
+
+
+class History:
+    def __init__(self, store_config, data_dir):
+        self.now = START
+        self.store_config, self.data_dir = store_config, data_dir
+        self.store = self.open()
+        self.ledger = Ledger(self.store, POLICY, data_dir)
+
+    def open(self):
+        url, name = self.store_config.get("url"), self.store_config.get("name", "threebooks")
+        return open_store(url, self.data_dir, name=name, timeout_seconds=30, clock=lambda: self.now)
+
+    async def call(self, task=None, state="settled", usd=7, **claim):
+        """Make a call and leave it in that state, unless it is refused."""
+        request_id = new_id(self.now)
+        claim = Claim(task or request_id, lone=task is None, **claim)
+        held = await self.ledger.admission.admit(claim, _Offer(), Attempt(request_id, Presence()))
+        if held.call.outcomes or state == "held":
+            return held.call
+        outcome = Outcome("released", self.now)
+        if state != "released":
+            gaps = () if state == "settled" else (Gap("receipt_missing", "usage", 1, 0, "vendor"),)
+            first = "unconfirmed" if state == "resolved" else state
+            outcome = Outcome(first, self.now, Amounts(usd, 30, 20, 0, 1), "complete", gaps=gaps)
+        call, _ = await self.ledger.books.close(held.call, outcome, held.tasks)
+        if state == "resolved":
+            return await operator.resolve(self.ledger.books, call.id, True, {}, "test")
+        return call
+
+    async def live(self, steps, seed=1, at_once=4, step_seconds=20_000):
+        """Mixed calls and events, some hours apart."""
+        chance = random.Random(seed)
+
+        async def one():
+            state = chance.choice(["settled"] * 6 + ["released", "resolved", *UNFINISHED])
+            task = chance.choice([None, None, None, "a", "b", "tight", "child"])
+            claim = {"tight": {"ceiling": Ceiling({"calls": 2})}, "child": {"parent": "a"}}
+            call = await self.call(task, state, chance.randrange(10**9), **claim.get(task, {}))
+            if chance.random() < 0.1:
+                verdict = verdicts.Verdict(True, "evidence")
+                await verdicts.record(self.store, "default", call.opening.task, verdict, "t", True)
+
+        for _ in range(steps):
+            await asyncio.gather(*(one() for _ in range(at_once)))
+            self.now += step_seconds * SECOND
+
+
+async def contents(store):
+    """All that a store, or the archive at a path, holds."""
+
+    def read(image):
+        parts = {name: dict(getattr(image, name)()) for name in ("calls", "docs", "sums", "leases")}
+        return {**parts, "marks": list(image.marks())}
+
+    return await _with_image(store, read)
+
+
+async def differences(store):
+    return (await _with_image(store, lambda image: audit(image, unreported))).differences
+
+
+async def _with_image(store, work):
+    if not hasattr(store, "snapshot"):
+        archive = open_sqlite_file(store, read_only=True)
+        try:
+            return await _with_image(archive, work)
+        finally:
+            await archive.close()
+    with closing(await store.snapshot(unreported)) as image:
+        return work(image)
