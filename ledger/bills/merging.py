@@ -152,8 +152,8 @@ def _merge_report(bill: Bill, exports: Sequence[Export], selection: Selection) -
         )
     for day, minutes in partial.items():
         bill.notes.append(
-            f"The {bill.vendor} bill covers only {minutes // 60}h{minutes % 60:02}m of {spell_days([day])}, "
-            "and was compared with all of that day in the ledger."
+            f"The {bill.vendor} bill covers only {minutes // 60}h{minutes % 60:02}m of "
+            f"{spell_days([day])}, and was compared with all of that day in the ledger."
         )
     return bill
 

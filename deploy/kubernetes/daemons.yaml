@@ -1,0 +1,102 @@
+# A StatefulSet, so that receipts that wait on disk for the store outlive their pod.
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: threebooks
+spec:
+  replicas: 2
+  serviceName: threebooks-pods
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {app.kubernetes.io/name: threebooks}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: threebooks}
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "4100"
+    spec:
+      # The pause before stopping, then limits.drain_seconds, then time to book what was cut.
+      terminationGracePeriodSeconds: 660
+      automountServiceAccountToken: false
+      # They would begin with THREEBOOKS_, as settings do.
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: threebooks}
+      containers:
+        - name: threebooks
+          # Build deploy/Dockerfile, push it to your registry, and name it here.
+          image: threebooks:local
+          args: [serve]
+          ports:
+            - {name: http, containerPort: 4100}
+          envFrom:
+            - secretRef: {name: threebooks}
+          env:
+            - {name: THREEBOOKS_CONFIG, value: /etc/threebooks/threebooks.yaml}
+            - {name: THREEBOOKS_DATA_DIR, value: /var/lib/threebooks}
+            # Named one by one, so that no pod starts with a ledger or a token of its own.
+            - name: THREEBOOKS_STORE__URL
+              valueFrom:
+                secretKeyRef: {name: threebooks, key: THREEBOOKS_STORE__URL}
+            - name: THREEBOOKS_ADMIN_TOKEN
+              valueFrom:
+                secretKeyRef: {name: threebooks, key: THREEBOOKS_ADMIN_TOKEN}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            failureThreshold: 30
+          # Not /readyz: a restart does not mend a store that is down, and would cut calls.
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 3
+          lifecycle:
+            # Keep accepting calls until the ingress has heard that this pod is leaving.
+            preStop:
+              exec: {command: [sleep, "10"]}
+          resources:
+            requests: {cpu: 500m, memory: 512Mi}
+            limits: {memory: 2Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: config, mountPath: /etc/threebooks, readOnly: true}
+            # Waiting receipts are in spool/, and archived calls in archive/.
+            - {name: data, mountPath: /var/lib/threebooks}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: config, configMap: {name: threebooks}}
+        - {name: tmp, emptyDir: {sizeLimit: 256Mi}}
+  volumeClaimTemplates:
+    - metadata: {name: data}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 20Gi}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: threebooks
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: threebooks}
