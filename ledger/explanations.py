@@ -31,7 +31,7 @@ GAP_KINDS: Final[dict[str, GapKind]] = {
     ),
     "budget_degraded": GapKind(
         _ASKED,
-        "The call was sent with other effort, another model or fewer tools than it asked for.",
+        "The request got other effort, another model, or fewer tools or samples than it asked for.",
         "Raise the ceiling, or change the task type's effort and degrade steps.",
     ),
     "limit_clamped": GapKind(
@@ -113,6 +113,16 @@ GAP_KINDS: Final[dict[str, GapKind]] = {
         _RECEIPT,
         "This call repeats an earlier attempt, and each attempt may be billed.",
         "See why the first one failed.",
+    ),
+    "steps_exceeded": GapKind(
+        _BUDGET,
+        "A chain of thought took more steps than its max_steps.",
+        "The number is only a request. Raise it, or rely on the output cap for a hard bound.",
+    ),
+    "low_agreement": GapKind(
+        _RECEIPT,
+        "Fewer of a vote's samples agreed than its min_agreement.",
+        "Check the answer, or set the task type's method.on_low_agreement to escalate or ask.",
     ),
     "invoice_mismatch": GapKind(
         "ledger and vendor's bill",

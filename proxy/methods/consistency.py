@@ -170,7 +170,7 @@ async def _ask(run: Run, vote: Vote) -> bool:
         run.warnings.append("Nobody was asked, as the request named no task to pause.")
         return False
     least = run.choice.method.consistency_config.min_agreement
-    reason = f"Only {float(vote.agreement):.0%} of the samples agreed, and {least:.0%} should"
+    reason = f"Only {float(vote.agreement):.0%} of the samples agreed, below {least:.0%}"
 
     async def pause(task: Task) -> tuple[Task, dict[str, Any]]:
         if task.status != "running":

@@ -45,11 +45,15 @@ class Run:
         self.rows: Rows = {}
         self.warnings: list[str] = []
         self._claim = order.claim
+        #: Samples of one body share its bytes, which may be megabytes.
+        self._last = self.order
 
     async def call(self, body: Json, sink: Sink | None = None, **changes: Any) -> Reply:
         """Send a body through the pipeline. `changes` are fields of its `Order`."""
-        ask = self.order.dialect.inspect(body)
-        order = replace(self.order, body=body, raw=json.encode(body), ask=ask, **changes)
+        if body is not self._last.body:
+            ask = self.order.dialect.inspect(body)
+            self._last = replace(self.order, body=body, raw=json.encode(body), ask=ask)
+        order = replace(self._last, **changes)
         for _ in range(_KEY_CHANGES_MAX):
             try:
                 return await self.daemon.pipeline.run(replace(order, claim=self._claim), sink)
