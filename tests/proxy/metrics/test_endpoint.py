@@ -4,9 +4,11 @@ import re
 
 import pytest
 
+from ledger.bills.stored import InvoiceGap, save_day
+from ledger.stores import open_store
 from proxy.metrics.catalogue import METRICS
 from proxy.metrics.gauges import HELP
-from tests.support.daemon import ROOT
+from tests.support.daemon import ROOT, free_port
 from tests.support.monitoring import promtool
 from tests.support.redis_servers import RedisServer
 from tests.support.waiting import eventually
@@ -135,6 +137,28 @@ def test_account_gauges_are_the_same_on_a_replica_that_saw_no_call(
     assert metrics.sum("threebooks_account_used_ratio") == pytest.approx((spent + stand_in) / 2)
     assert metrics.sum("threebooks_unconfirmed_calls") == 1
     assert metrics.sum("threebooks_spend_usd_total") == 0
+
+
+async def test_invoice_mismatches_and_undelivered_alerts(start_daemon):
+    nobody = f"http://127.0.0.1:{free_port()}/"
+    alerts = {"thresholds": [0.5], "webhooks": [nobody]}
+    daemon = start_daemon(alerts=alerts, ceiling={"calls": 2}, metrics={"max_label_values": 1})
+    store = open_store(None, daemon.data_dir)
+    for day, model, usd in [("01", "old", 2 * 10**9), ("02", "new", -(10**9)), ("03", "new", None)]:
+        gap = InvoiceGap(model, "input_cached_tokens", "cache_read", 1, 2, "unexplained", usd)
+        await save_day(store, f"2026-07-{day}", "openai", "usage", {}, [gap])
+    await store.close()
+
+    daemon.chat()
+
+    metrics = daemon.metrics()
+    worth = metrics.matching("threebooks_invoice_mismatch_usd")
+    assert metrics.sum("threebooks_invoice_mismatches") == 3
+    assert {(s.labels["model_version"], s.labels["direction"]): s.value for s in worth} == {
+        ("new", "under"): 1,
+        ("other", "over"): 2,
+    }
+    eventually(lambda: daemon.metrics().sum("threebooks_undelivered_alerts") == 1)
 
 
 def test_a_scrape_outlives_the_store(start_daemon, vendor, tmp_path):
