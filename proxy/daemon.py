@@ -40,6 +40,8 @@ class Daemon:
         self.pipeline = Pipeline(self.ledger, new_client(), router, self.settings.limits)
         #: Called after each reload, with whether it was accepted.
         self.on_reload: list[Callable[[bool], None]] = []
+        #: Requests on the model routes that are being answered. One may make many calls.
+        self.requests = 0
         self._background: set[asyncio.Task[None]] = set()
 
     def adopt(self, setup: Setup) -> None:

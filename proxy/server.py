@@ -195,13 +195,12 @@ async def _check_store(daemon: Daemon) -> None:
 
 
 async def _drain(daemon: Daemon) -> None:
-    ledger = daemon.ledger
-    ledger.room.close()
-    if ledger.books.live:
-        log.info("Stopping once %d calls in flight have finished", len(ledger.books.live))
+    daemon.ledger.room.close()
+    if daemon.requests:
+        log.info("Stopping once %d calls in flight have finished", daemon.requests)
     with contextlib.suppress(TimeoutError, asyncio.CancelledError):
         async with asyncio.timeout(daemon.settings.limits.drain_seconds):
-            while ledger.books.live:
+            while daemon.requests:
                 await asyncio.sleep(0.02)
 
 

@@ -33,7 +33,7 @@ def build_app(daemon: Daemon) -> web.Application:
     add("*", "/ledger/{rest:.*}", _as_admin(daemon, _no_such_route))
     add("OPTIONS", "/{rest:.*}", partial(_preflight, daemon))
     add("*", "/{rest:.*}", partial(model_routes.handle, daemon))
-    app.on_response_prepare.append(partial(_share_with_origin, daemon))
+    app.on_response_prepare.append(partial(_before_sending, daemon))
     return app
 
 
@@ -85,9 +85,13 @@ async def _preflight(daemon: Daemon, request: web.Request) -> web.Response:
     return web.Response(status=204, headers=headers)
 
 
-async def _share_with_origin(
+async def _before_sending(
     daemon: Daemon, request: web.Request, response: web.StreamResponse
 ) -> None:
+    if daemon.ledger.room.closing:
+        # A busy kept-alive connection would otherwise bring new calls for as long as we drain.
+        response.force_close()
+        response.headers["Connection"] = "close"
     origin = request.headers.get("Origin")
     if origin is not None and origin.isascii() and daemon.guard.allows_origin(origin):
         response.headers["Access-Control-Allow-Origin"] = origin

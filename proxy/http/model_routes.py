@@ -47,6 +47,7 @@ async def handle(daemon: Daemon, request: web.Request) -> web.StreamResponse:
     target = identify.target_of(request.rel_url.raw_path)
     api = METERED.get(target.endpoint)
     dialect = api or _dialect_of(request, target)
+    daemon.requests += 1
     try:
         if api is not None and request.method == "POST":
             caller = await daemon.caller(request.headers)
@@ -54,6 +55,8 @@ async def handle(daemon: Daemon, request: web.Request) -> web.StreamResponse:
         return await _unmetered(daemon, request, target, dialect)
     except Exception as error:
         return error_response(error, dialect)
+    finally:
+        daemon.requests -= 1
 
 
 def _dialect_of(request: web.Request, target: Target) -> Dialect:

@@ -1,5 +1,9 @@
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from decimal import Decimal
+
+import httpx
 
 from tests.support.waiting import eventually
 
@@ -44,3 +48,23 @@ def test_a_live_call_outlasts_its_lease(start_daemon, vendor):
     [response] = slow.result()
 
     assert [entry["state"] for entry in daemon.call(response)["history"]] == ["settled"]
+
+
+def test_sigterm_ends_a_busy_connection_without_cutting_a_call(start_daemon, vendor):
+    daemon = start_daemon()
+    vendor.answer(delay=0.05)
+
+    def call_until_refused(_):
+        with httpx.Client(base_url=daemon.url) as client, suppress(httpx.TransportError):
+            while True:
+                body = {"model": "test-model", "messages": []}
+                client.post("/t/busy/chat/completions", json=body).raise_for_status()
+
+    with ThreadPoolExecutor(8) as pool:
+        callers = pool.map(call_until_refused, range(8))
+        vendor.wait_for(24)
+        assert daemon.stop() == 0
+        list(callers)
+
+    daemon.start()
+    assert [call["state"] for call in daemon.calls("busy")] == ["settled"] * len(vendor.seen)
