@@ -87,5 +87,8 @@ class Courier:
                     continue
             except StoreError:
                 pass  # The ledger reports the outage, and a claim runs out by itself.
+            except Exception as fault:
+                # One bad alert must not end the rest. The fault's own text may quote the address.
+                log.error("Sending to webhook %s failed: %s", name, type(fault).__name__)
             await asyncio.sleep(_POLL_SECONDS)
         del self._wakers[name]

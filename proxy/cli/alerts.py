@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Final
 import typer
 
 from ledger.errors import BadRequest
-from proxy.cli.common import AsJson, Config, DataDir, print_json, settings_for_store, with_ledger
+from proxy.cli.common import (
+    AsJson,
+    Config,
+    DataDir,
+    print_json,
+    require_ledger,
+    settings_for_store,
+    with_ledger,
+)
 
 if TYPE_CHECKING:
     from ledger.ledger import Ledger
@@ -70,7 +78,9 @@ def list_raised(
             found += more
         return found
 
-    found = with_ledger(settings_for_store(config, data_dir), read)
+    settings = settings_for_store(config, data_dir)
+    require_ledger(settings)
+    found = with_ledger(settings, read)
     if as_json:
         print_json({"data": found})
     elif not found:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Final
 import typer
 
 from ledger.errors import BadRequest
-from proxy.cli.common import AsJson, DataDir, print_json, settings_for_store
+from proxy.cli.common import AsJson, DataDir, ledger_file, print_json, settings_for_store
 
 if TYPE_CHECKING:
     from ledger.stores.base import Store
@@ -39,10 +39,10 @@ def whatif(
     ] = None,
     data_dir: DataDir = None,
     since: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Replay from this date or time (UTC).")
+        str | None, typer.Option(metavar="TIME", help="The first UTC day (2026-07-01, 7d) or time.")
     ] = None,
     until: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Stop before this date or time (UTC).")
+        str | None, typer.Option(metavar="TIME", help="The last UTC day, included, or a time.")
     ] = None,
     archive: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Replay this archive, not the ledger.")
@@ -54,11 +54,10 @@ def whatif(
 ) -> None:
     """Replay the history under a proposed config, and list the tasks that it would have hit."""
     from ledger import whatif as replaying
-    from ledger.ids import parse_time
     from proxy.calls.steer import STEERABLE
 
-    start = None if since is None else parse_time(since, "--since")
-    end = None if until is None else parse_time(until, "--until")
+    start = None if since is None else _moment(since, "--since", day_ends=False)
+    end = None if until is None else _moment(until, "--until", day_ends=True)
     if start is not None and end is not None and start >= end:
         raise BadRequest("--since must be before --until.", "--since")
     settings = current = settings_for_store(proposed, data_dir)
@@ -89,13 +88,24 @@ def whatif(
         _show(result)
 
 
+def _moment(text: str, flag: str, day_ends: bool) -> int:
+    """A time, or a day as the reports take it."""
+    from ledger.ids import parse_time
+    from ledger.reports import parse_day
+    from ledger.totals import DAY
+
+    if ":" in text:
+        return parse_time(text, flag)
+    return parse_time(parse_day(text, flag, time.time_ns() // 1_000), flag) + DAY * day_ends
+
+
 def _open(settings: "Settings", archive: Path | None) -> "Store":
-    from ledger.stores import SQLITE_FILE_NAME, open_sqlite_file
+    from ledger.stores import open_sqlite_file
     from proxy.home import store_of
 
-    if archive is None and settings.store.url is not None:
+    if (path := archive or ledger_file(settings)) is None:
         return store_of(settings, _STORE_SECONDS)
-    return open_sqlite_file(archive or settings.data_dir / SQLITE_FILE_NAME, read_only=True)
+    return open_sqlite_file(path, read_only=True)
 
 
 def _models(settings: "Settings") -> "Models":

@@ -173,10 +173,12 @@ def test_looser_ceilings_rates_and_spans(ledgers, tmp_path):
     archive = ("--archive", loose.data_dir / "ledger.db")
     part = replay(tight, rate, "--json", "--since", began[2], "--until", began[7], *archive)
     assert (part["calls"], part["first_call_at"]) == (5, began[2])
+    days = replay(loose, rate, "--json", "--since", "7d", "--until", began[-1][:10])
+    assert days["calls"] == len(began)
     with pytest.raises(StoreError, match="no ledger at"):
         replay(loose, rate, "--archive", tmp_path / "absent.db")
     with pytest.raises(BadRequest, match="--since"):
-        replay(loose, rate, "--since", "yesterday")
+        replay(loose, rate, "--since", "last spring")
 
 
 def test_a_burst_and_unknown_costs(start_daemon, vendor, tmp_path):
