@@ -14,6 +14,7 @@ _SPACED_GROUP: Final = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3}(?!\d))")
 _NUMBER: Final = re.compile(r"([-+]?) *([0-9.,]*[0-9][0-9.,]*)(?:e([-+]?[0-9]{1,5}))?")
 #: A thousand and something, or one and a bit.
 _EITHER: Final = re.compile(r"[1-9][0-9]{0,2}([.,])[0-9]{3}")
+_PLAIN_COUNT: Final = re.compile(r"([0-9]{1,15})(?:\.0)?")
 _OTHER: Final = {".": ",", ",": "."}
 
 
@@ -77,6 +78,8 @@ def _read(text: str, mark: str | None, whole: bool) -> Decimal:
 
 
 def read_count(value: str | Decimal, mark: str | None) -> int:
+    if isinstance(value, str) and mark != "," and (plain := _PLAIN_COUNT.fullmatch(value)):
+        return int(plain[1])
     number = _read(value, mark, True) if isinstance(value, str) else value
     if not 0 <= number <= FIGURE_MAX or number != int(number):
         raise ValueError(f"is not a count. It must be a whole number from 0 to {FIGURE_MAX:,}")

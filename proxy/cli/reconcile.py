@@ -1,5 +1,6 @@
 """`threebooks reconcile`: square the ledger with a vendor's bill."""
 
+import time
 from datetime import date
 from enum import StrEnum
 from pathlib import Path
@@ -7,8 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Final
 
 import typer
 
-from ledger.errors import BadRequest
-from proxy.cli.common import AsJson, Config, DataDir, print_json, settings_for_store, with_ledger
+from proxy.cli.common import (
+    AsJson,
+    Config,
+    DataDir,
+    Since,
+    Until,
+    print_json,
+    settings_for_store,
+    with_ledger,
+)
 
 if TYPE_CHECKING:
     from ledger.ledger import Ledger
@@ -54,10 +63,8 @@ def reconcile(
     tolerance: Annotated[
         str, typer.Option(metavar="AMOUNT", help="How far a model's day may differ: 0.50, or 1%.")
     ] = "0",
-    since: Annotated[str | None, typer.Option(metavar="DATE", help="The first UTC day.")] = None,
-    until: Annotated[
-        str | None, typer.Option(metavar="DATE", help="The last UTC day, which is included.")
-    ] = None,
+    since: Since = None,
+    until: Until = None,
     vendor: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Only this vendor, or the ledger's name for the vendor."),
@@ -107,11 +114,13 @@ def reconcile(
 
 
 def _day(text: str | None, option: str) -> int | None:
-    try:
-        day = None if text is None else date.fromisoformat(text.strip())
-    except ValueError:
-        raise BadRequest(f"--{option} must be a day such as 2026-07-31.", option) from None
-    return None if day is None else (day - date(1970, 1, 1)).days
+    """Days since the epoch."""
+    from ledger.reports import parse_day
+
+    if text is None:
+        return None
+    day = date.fromisoformat(parse_day(text, f"--{option}", time.time_ns() // 1000))
+    return (day - date(1970, 1, 1)).days
 
 
 def _tariffs(settings: "Settings", vendors: set[str]) -> dict[str, "Tariff"]:
