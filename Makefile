@@ -4,7 +4,7 @@
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin:/usr/sbin
 
-.PHONY: help run demo test bench lint format dashboards constraints clean venv dev-venv test-tools bench-tools
+.PHONY: help run demo test faults bench lint format dashboards constraints clean venv dev-venv test-tools bench-tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -18,6 +18,10 @@ demo: venv ## Run an agent into its ceiling, with no key or network
 test: ## Lint, check types and run the tests
 	@$(MAKE) --no-print-directory -j2 lint test-tools
 	$(BIN)/pytest -n 2 $(ARGS)
+
+faults: dev-venv test-tools ## Run the long fault run (FAULT_SEEDS="1 2 3", FAULT_SECONDS=60)
+	FAULT_SEEDS="$(or $(FAULT_SEEDS),1 2 3)" FAULT_SECONDS="$(or $(FAULT_SECONDS),60)" \
+		$(BIN)/pytest -s tests/faults/test_fault_run.py $(ARGS)
 
 lint: dev-venv ## Lint and check types
 	$(BIN)/ruff check .

@@ -16,8 +16,8 @@ from ledger.policy import DEFAULT, Policy, TaskType
 from ledger.positions import Claim, Position, Positions
 from ledger.records import Budget, Call, Gap, Hold, Limit, Opening, Outcome, Refusal
 from ledger.spool import Waiting
-from ledger.steering import Steering, share_used, steering, steps_due
-from ledger.stores.base import EMPTY_ROW, StoreError, StoreUnavailable
+from ledger.steering import Choice, Steering, choose, steering
+from ledger.stores.base import EMPTY_ROW, NotApplied, StoreError, StoreUnavailable
 from ledger.tasks import Task, type_of
 from ledger.usage import Fields
 from ledger.waiting import Presence, Waiter, WaitingRoom
@@ -92,12 +92,6 @@ class Closing(Exception):
     """The daemon is stopping, so a waiting call should try elsewhere. Nothing was booked."""
 
 
-class _Choice(NamedTuple):
-    steering: Steering
-    demand: Demand
-    result: Plan | Shortfall
-
-
 class Admission:
     """Admits calls under one policy. A reload makes a new one over the same waiting room."""
 
@@ -141,7 +135,7 @@ class Admission:
         choice = self._choose(position, offer, now)
         if isinstance(choice.result, Shortfall) or choice.result.clamped_by:
             return None
-        if choice.demand.countable and planning.wants_close_count(choice.demand, rules, rows, now):
+        if planning.wants_close_count(choice.demand, rules, rows, now):
             return None
         return await self._enter(position, offer, attempt, choice, None, now, now)
 
@@ -170,11 +164,7 @@ class Admission:
         stopped = next(
             (link.task for link in position.chain if link.task.status != "running"), None
         )
-        if (
-            not stopped
-            and demand.countable
-            and planning.wants_close_count(demand, rules, rows, now)
-        ):
+        if not stopped and planning.wants_close_count(demand, rules, rows, now):
             await offer.count_closely(choice.steering)
             return None
 
@@ -213,21 +203,11 @@ class Admission:
             return None
         return decision
 
-    def _choose(self, position: Position, offer: Offer, now: int) -> _Choice:
-        """Take the degrade steps that are due, and further ones while the call does not fit."""
-        task, policy = position.task, self.policy
-        task_type, rules, rows = type_of(task, policy), position.terms.rules, position.rows
-        last = len(task_type.degrade)
-        taken = steps_due(task_type, share_used(position.task_rules, rows, now)) if last else 0
-        while True:
-            steered = steering(task_type, task.raised, taken)
-            demand = offer.demand(steered)
-            result = planning.plan(demand, rules, rows, now, task_type.per_call, policy)
-            if taken == last or _fits_or_cannot(result):
-                return _Choice(steered, demand, result)
-            if demand.countable and planning.wants_close_count(demand, rules, rows, now):
-                return _Choice(steered, demand, result)
-            taken += 1
+    def _choose(self, position: Position, offer: Offer, now: int) -> Choice:
+        rules, rows = position.terms.rules, position.rows
+        return choose(
+            offer.demand, position.task, position.task_rules, rules, rows, now, self.policy
+        )
 
     def _pause(self, position: Position, refusal: Refusal, now: int) -> Refusal:
         """Pause the task whose limit this is, if its type leaves the matter to a person."""
@@ -247,7 +227,7 @@ class Admission:
         position: Position,
         offer: Offer,
         attempt: Attempt,
-        choice: _Choice,
+        choice: Choice,
         refusal: Refusal | None,
         now: int,
         began: int,
@@ -266,8 +246,8 @@ class Admission:
         lease = now + int(self.policy.lease_seconds * SECOND)
         try:
             applied = await self._store.apply(changes.entering(call, write, lease, bounds))
-        except StoreError:
-            if not refusal:
+        except StoreUnavailable as error:
+            if not refusal and not isinstance(error, NotApplied):
                 # The hold may yet land. This voids it by its id, whichever comes first.
                 void = Outcome("released", now, stop="error", note="The store did not answer.")
                 await self._books.spool.add(Waiting(opening, void, tasks))
@@ -307,7 +287,7 @@ class Admission:
         position: Position,
         offer: Offer,
         attempt: Attempt,
-        choice: _Choice,
+        choice: Choice,
         refusal: Refusal | None,
         now: int,
         began: int,
@@ -316,7 +296,7 @@ class Admission:
             raise Declined(refusal)
         task, policy = position.task, self.policy
         task_type, rules = type_of(task, policy), position.terms.rules
-        steered, demand, plan = choice
+        steered, demand, plan, _ = choice
         if refusal is not None or isinstance(plan, Shortfall):
             plan = Plan(demand.cap, _NO_HOLD, demand.timeout_seconds)
         budget, asked, sent, gaps, steps = offer.draft(steered, plan.cap)
@@ -373,13 +353,6 @@ class Admission:
         return min(
             max(0, planning.worst_case(demand, cap).amounts.usd - hold.amounts.usd), AMOUNT_MAX
         )
-
-
-def _fits_or_cannot(result: Plan | Shortfall) -> bool:
-    """Whether a further degrade step is of no use: the call fits, or no step could make it."""
-    if isinstance(result, Shortfall):
-        return result.dimension in ("calls", "seconds") or result.rule.until is not None
-    return result.clamped_by is None or result.clamped_by[0].until is not None
 
 
 def _needs_reading(position: Position, policy: Policy) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from time import monotonic
 from typing import Final
 
 from msgspec import json
@@ -15,7 +16,7 @@ from ledger.outcomes import abandoned
 from ledger.planning import Rows
 from ledger.records import Call, Gap, Opening, Outcome, decode_call, encode
 from ledger.spool import Spool, Waiting
-from ledger.stores.base import Change, Put, Store, StoreError
+from ledger.stores.base import Append, Change, Put, Store, StoreError
 from ledger.tasks import Task, TaskWrite, new_task
 
 log = logging.getLogger("threebooks")
@@ -26,6 +27,9 @@ Listener = Callable[[Call, Rows], None]
 
 _SWEEP_PAGE: Final = 256
 _MODELS_REMEMBERED: Final = 4_096
+_UNTOLD_MAX: Final = 100_000
+#: The least time between two reports of an outage in the log.
+_QUIET_SECONDS: Final = 5
 
 
 class Bookkeeper:
@@ -39,56 +43,63 @@ class Bookkeeper:
         self.live: set[str] = set()
         #: Why the store last failed, until it answers again.
         self.outage: str | None = None
+        self._announced = False
+        self._quiet_until = 0.0
+        self._lease = 30 * SECOND
         self._sweep_from = 0
+        #: Calls whose outcome may have landed with no answer, and so with no listener told.
+        self._untold: set[str] = set()
         self._versions: dict[str, str] = {}
 
     async def close(
         self, call: Call, outcome: Outcome, tasks: tuple[Task, ...] = (), lease: int | None = None
     ) -> tuple[Call, Rows]:
         """Book the outcome of a call held by this process; on disk, if the store fails."""
-        opening = call.opening
         try:
             if self.outage is None:
-                version = outcome.model_version
-                key = f"{layout.MODELS}{opening.vendor}\t{opening.model}"
-                if version is not None and self._versions.get(key) != version:
-                    outcome = await self._note_version(key, version, outcome)
-                after = Call(opening, (*call.outcomes, outcome))
-                applied = await self.store.apply(changes.following(call, after, lease))
-                if applied.status != "ok":
-                    return await self.merge(Waiting(opening, outcome, tasks, lease))
-                self.tell(after, applied.sums)
-                return after, applied.sums
-        except StoreError as error:
-            self.failed(error)
+                try:
+                    outcome = await self._with_version(call.opening, outcome)
+                    return await self._follow(call, Waiting(call.opening, outcome, tasks, lease))
+                except StoreError as error:
+                    self.failed(error)
+                    if len(self._untold) < _UNTOLD_MAX:
+                        self._untold.add(call.id)
+            await self.spool.add(Waiting(call.opening, outcome, tasks, lease))
+            return Call(call.opening, (*call.outcomes, outcome)), {}
         finally:
-            self.live.discard(opening.id)
-        await self.spool.add(Waiting(opening, outcome, tasks, lease))
-        return Call(opening, (*call.outcomes, outcome)), {}
+            # Only now, as a daemon that is stopping waits for no more than this.
+            self.live.discard(call.id)
 
     async def merge(self, waiting: Waiting) -> tuple[Call, Rows]:
         """Book an entry on top of whatever the store has of its call, which may be nothing."""
         opening, outcome = waiting.opening, waiting.outcome
         while True:
-            lease = waiting.lease or self.store.now() + 30 * SECOND
+            lease = waiting.lease or self.store.now() + self._lease
             [entries] = await self.store.entries([opening.id])
-            if not entries:
-                if (archived := await find_archived(self.store, opening.id)) is not None:
-                    if outcome is not None and changes.may_follow(archived, outcome):
-                        entry = encode(waiting).decode()
-                        log.error("Not booking this entry, as its call is archived: %s", entry)
-                    return archived, {}
+            news = outcome is not None
+            if entries:
+                after = before = decode_call(entries)
+                if outcome is not None and changes.may_follow(before, outcome):
+                    after = Call(before.opening, (*before.outcomes, outcome))
+                    change = changes.following(before, after, lease)
+                elif before.state == "held":
+                    return before, {}
+                else:
+                    # It landed, but perhaps on no replica. An empty change waits for them.
+                    change = Change(append=Append(opening.id, len(entries), ()))
+                    news = news and opening.id in self._untold
+            elif archived := await find_archived(self.store, opening.id):
+                if outcome is not None and changes.may_follow(archived, outcome):
+                    entry = encode(waiting).decode()
+                    log.error("Not booking this entry, as its call is archived: %s", entry)
+                return archived, {}
+            else:
                 after = Call(opening, () if outcome is None else (outcome,))
                 change = changes.entering(after, await self._missing(opening, waiting.tasks), lease)
-            else:
-                before = decode_call(entries)
-                if outcome is None or not changes.may_follow(before, outcome):
-                    return before, {}
-                after = Call(before.opening, (*before.outcomes, outcome))
-                change = changes.following(before, after, lease)
             applied = await self.store.apply(change)
             if applied.status == "ok":
-                if outcome is not None:
+                if news:
+                    self._untold.discard(opening.id)
                     self.tell(after, applied.sums)
                 return after, applied.sums
 
@@ -100,23 +111,25 @@ class Bookkeeper:
                 log.exception("A listener failed on call %s", call.id)
 
     def failed(self, error: StoreError) -> None:
-        if self.outage is None:
-            log.error("The store is unavailable: %s", error)
         self.outage = str(error)
+        # A store that can read but not write seems to come back several times a second.
+        if not self._announced and monotonic() >= self._quiet_until:
+            log.error("The store is unavailable: %s", error)
+            self._announced, self._quiet_until = True, monotonic() + _QUIET_SECONDS
 
     async def tend(self, lease_seconds: float) -> None:
         """One round of upkeep: renew our leases, book what waits, and find others' crashes."""
-        lease = int(lease_seconds * SECOND)
+        self._lease = int(lease_seconds * SECOND)
         try:
             if self.outage is not None:
-                await self.store.health()
-                log.warning("The store is back")
-                self.outage = None
-                # Nobody could renew a lease meanwhile, so give everyone the time to.
-                self._sweep_from = self.store.now() + lease
+                await self._recover()
             if self.live:
-                await self.store.renew(list(self.live), self.store.now() + lease)
-            if await self.unspool() == 0 and self.store.now() >= self._sweep_from:
+                await self.store.renew(list(self.live), self.store.now() + self._lease)
+            renewal_due = monotonic() + lease_seconds / 4
+            while await self.unspool():
+                if monotonic() >= renewal_due:
+                    return
+            if self.store.now() >= self._sweep_from:
                 await self.sweep()
         except StoreError as error:
             self.failed(error)
@@ -160,6 +173,27 @@ class Bookkeeper:
                 break
         return swept
 
+    async def _follow(self, call: Call, waiting: Waiting) -> tuple[Call, Rows]:
+        """One round trip, where the store has the call as this process left it."""
+        assert waiting.outcome is not None
+        after = Call(call.opening, (*call.outcomes, waiting.outcome))
+        applied = await self.store.apply(changes.following(call, after, waiting.lease))
+        if applied.status != "ok":
+            return await self.merge(waiting)
+        self.tell(after, applied.sums)
+        return after, applied.sums
+
+    async def _recover(self) -> None:
+        health = await self.store.health()
+        if self._announced:
+            log.warning("The store is back")
+            # It may be another server now, or one that was down when this process started.
+            for warning in health.warnings:
+                log.warning(warning)
+        self.outage, self._announced = None, False
+        # Nobody could renew a lease meanwhile, so give everyone the time to.
+        self._sweep_from = self.store.now() + self._lease
+
     async def _missing(self, opening: Opening, tasks: tuple[Task, ...]) -> TaskWrite:
         if not tasks:
             made = new_task(opening.scope, opening.task, opening.started_at, opening.lone)
@@ -171,8 +205,11 @@ class Bookkeeper:
                 write.add(0, None, task)
         return write
 
-    async def _note_version(self, key: str, version: str, outcome: Outcome) -> Outcome:
+    async def _with_version(self, opening: Opening, outcome: Outcome) -> Outcome:
         """Record which version a model serves. The one call that sees it change gets a gap."""
+        key, version = f"{layout.MODELS}{opening.vendor}\t{opening.model}", outcome.model_version
+        if version is None or self._versions.get(key) == version:
+            return outcome
         if len(self._versions) >= _MODELS_REMEMBERED:
             self._versions.clear()
         self._versions[key] = version

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
@@ -86,8 +87,18 @@ class Spool:
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
+            self._sync_directory()
         finally:
             partial.unlink(missing_ok=True)
+
+    def _sync_directory(self) -> None:
+        """Without this, a power cut can lose the file's name. Not every system allows it."""
+        with suppress(OSError):
+            descriptor = os.open(self._directory, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
     def _names(self) -> list[str]:
         try:

@@ -37,6 +37,10 @@ class StoreUnavailable(StoreError):
     """The store did not answer in time, or cannot write. A change may or may not have applied."""
 
 
+class NotApplied(StoreUnavailable):
+    """The store is unavailable, and the change has certainly not applied and never will."""
+
+
 class Doc(NamedTuple):
     revision: int
     body: bytes

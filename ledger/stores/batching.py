@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Final, Generic, TypeVar
 
-from ledger.stores.base import StoreUnavailable
+from ledger.stores.base import NotApplied
 
 BATCH_SIZE_MAX: Final = 256
 GATHER_SECONDS_MAX: Final = 0.005
@@ -36,9 +36,9 @@ class BatchQueue(Generic[Request, Answer]):
     def add(self, request: Request) -> asyncio.Future[Answer]:
         future: asyncio.Future[Answer] = self._loop.create_future()
         if self._closed:
-            future.set_exception(StoreUnavailable("the store is closed"))
+            future.set_exception(NotApplied("the store is closed"))
         elif len(self._waiting) >= QUEUE_SIZE_MAX:
-            future.set_exception(StoreUnavailable(f"{QUEUE_SIZE_MAX} requests await the store"))
+            future.set_exception(NotApplied(f"{QUEUE_SIZE_MAX} requests await the store"))
         else:
             self._waiting.append((request, future, self._loop.time() + self._timeout_seconds))
             if not self._busy:
@@ -65,7 +65,7 @@ class BatchQueue(Generic[Request, Answer]):
         waiting.extendleft(reversed(batch))
         now = self._loop.time()
         while waiting and waiting[0][2] <= now:
-            fail([waiting.popleft()], StoreUnavailable(reason))
+            fail([waiting.popleft()], NotApplied(reason))
 
     def done(self, pause_seconds: float = 0) -> None:
         if pause_seconds:

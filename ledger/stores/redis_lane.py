@@ -9,7 +9,7 @@ from typing import Any, Final, TypeVar
 
 from redis import exceptions
 
-from ledger.stores.base import StoreError, StoreUnavailable
+from ledger.stores.base import NotApplied, StoreError, StoreUnavailable
 from ledger.stores.redis_locator import Locator, command, new_connection
 from ledger.stores.redis_url import Address
 from ledger.stores.rules import host_clock
@@ -82,20 +82,31 @@ class Lane:
         """Send the request again only while it is certain that it has not run."""
         location = self._locator.url.location
         reason = "it did not answer in time"
+        failure: type[StoreUnavailable] = NotApplied
+
+        async def send(connection: Any) -> Result:
+            nonlocal failure
+            failure = StoreUnavailable
+            try:
+                return await request(connection)
+            except (*_REFUSALS, exceptions.OutOfMemoryError):
+                failure = NotApplied
+                raise
+
         try:
             async with asyncio.timeout_at(deadline), self._lock:
                 while True:
                     try:
-                        return await self._attempt(request)
+                        return await self._attempt(send)
                     except _REFUSALS as error:
                         reason = str(error)
                     await asyncio.sleep(RETRY_SECONDS)
         except TimeoutError:
-            raise StoreUnavailable(f"cannot use Redis at {location}: {reason}") from None
+            raise failure(f"cannot use Redis at {location}: {reason}") from None
         except exceptions.AuthenticationError:
             raise StoreError(f"Redis at {location} refused the user name or password") from None
         except (exceptions.RedisError, OSError) as error:
-            raise StoreUnavailable(f"cannot use Redis at {location}: {error}") from error
+            raise failure(f"cannot use Redis at {location}: {error}") from error
 
     async def close(self) -> None:
         async with self._lock:

@@ -6,7 +6,7 @@ from typing import Any, Final, NamedTuple
 
 import msgspec
 
-from ledger.stores.base import EMPTY_ROW, Applied, Change, Row, StoreError, StoreUnavailable
+from ledger.stores.base import EMPTY_ROW, Applied, Change, NotApplied, Row, StoreError
 from ledger.stores.rules import check_format
 
 #: With an import's token, this stands in place of the format version until the import ends.
@@ -22,7 +22,7 @@ decode_rows: Final = msgspec.json.Decoder(list[Row | None]).decode
 def check_stamp(stamp: bytes, location: str) -> None:
     """Raise unless the format key says that this is a whole ledger, which we can read."""
     if stamp.startswith(IMPORTING.encode()):
-        raise StoreUnavailable(
+        raise NotApplied(
             f"an import into the ledger at {location} has not finished; if it was interrupted, "
             "run `threebooks import` again with the same file"
         )

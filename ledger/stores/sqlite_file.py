@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Final
 
-from ledger.stores.base import FORMAT_VERSION, StoreError, StoreUnavailable
+from ledger.stores.base import FORMAT_VERSION, NotApplied, StoreError, StoreUnavailable
 from ledger.stores.rules import check_format
 
 APPLICATION_ID: Final = int.from_bytes(b"3bks")
@@ -79,7 +79,8 @@ def translate(error: sqlite3.Error, path: Path) -> StoreError:
         return _not_a_ledger(path)
     if _code(error) == sqlite3.SQLITE_CORRUPT:
         return StoreError(f"the ledger at {path} is damaged: {error}")
-    return StoreUnavailable(f"cannot use the ledger at {path}: {error}")
+    kind = NotApplied if _code(error) == sqlite3.SQLITE_FULL else StoreUnavailable
+    return kind(f"cannot use the ledger at {path}: {error}")
 
 
 def wal_bytes(path: Path) -> int:

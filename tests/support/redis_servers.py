@@ -158,16 +158,29 @@ class SentinelGroup(_Running):
         for server in (self.sentinel, self.replica, self.primary):
             server.kill()
 
-    def fail_over(self):
+    def fail_over(self, frozen_for=None):
         """Kill the primary, have the sentinel promote the replica, and rejoin as its replica.
 
-        Blocks for a second or two. Writes that had not reached the replica are lost.
+        Blocks for a second or two. Writes that had not reached the replica are lost. With
+        `frozen_for`, the primary is only frozen, and then still takes writes for that many seconds.
         """
         old, new = self.primary, self.replica
-        old.kill()
-        wait_until(lambda: self._ask("FAILOVER"), "the sentinel to begin a failover")
-        wait_until(lambda: int(self._ask("GET-MASTER-ADDR-BY-NAME")[1]) == new.port, "a failover")
+        if frozen_for is None:
+            old.kill()
+        else:
+            old.freeze()
+
+        def promoted():
+            return int(self._ask("GET-MASTER-ADDR-BY-NAME")[1]) == new.port
+
+        # The sentinel may begin by itself, and then refuses to be asked.
+        wait_until(lambda: promoted() or self._ask("FAILOVER"), "a failover to begin")
+        wait_until(promoted, "a failover")
         self.primary, self.replica = new, old
+        if frozen_for is not None:
+            old.thaw()
+            time.sleep(frozen_for)
+            old.kill()
         with (old.directory / "redis.conf").open("a") as config:
             config.write(f"replicaof {HOST} {new.port}\n")
         old.start()

@@ -8,7 +8,15 @@ import pytest
 from redis.crc import key_slot
 
 from ledger.stores import redis_lane
-from ledger.stores.base import Append, Change, Posting, Span, StoreError, StoreUnavailable
+from ledger.stores.base import (
+    Append,
+    Change,
+    NotApplied,
+    Posting,
+    Span,
+    StoreError,
+    StoreUnavailable,
+)
 from tests.support.redis_servers import HOST, RedisCluster, RedisServer, SentinelGroup, free_port
 
 ADD_ONE = Change(postings=[Posting(["r"], [(1, 1)])])
@@ -47,7 +55,8 @@ async def test_a_change_given_up_on_in_a_freeze_does_not_apply_later(open_at, ow
     requests = [store.apply(ADD_ONE) for _ in range(600)]
     requests += [store.read(["d"]), store.scan_marks(Span()), store.health()]
     errors = await asyncio.gather(*requests, return_exceptions=True)
-    assert {type(error) for error in errors} == {StoreUnavailable}
+    assert all(isinstance(error, StoreUnavailable) for error in errors)
+    assert not isinstance(errors[0], NotApplied)
     await asyncio.sleep(0.1)
     own_redis.thaw()
     assert await total(open_at(own_redis.url)) == 1

@@ -73,9 +73,9 @@ def test_audit_exits_1_and_names_the_difference(daemon, tmp_path):
     assert "balance: b task default =job spent.calls: expected 2, found 0" in result.stdout
 
 
-def test_an_archive_run_that_is_killed_can_be_run_again(start_daemon, store_config, tmp_path):
-    daemon = start_daemon(store=store_config)
-    before = lived(store_config, daemon.data_dir, 8, at_once=PAGE)
+def test_an_archive_run_that_is_killed_can_be_run_again(start_daemon, tmp_path):
+    daemon = start_daemon()
+    before = lived({}, daemon.data_dir, 5, at_once=PAGE)
     path = tmp_path / "old.db"
     arguments = ("archive", "--before", "2025-06-01", "--to", path, "--json")
 

@@ -1,0 +1,195 @@
+"""Three daemons under mixed traffic and random faults, judged by the vendor's own record.
+
+FAULT_SECONDS and FAULT_SEEDS make it the long run, which has more kinds of fault.
+"""
+
+import asyncio
+import contextlib
+import os
+import random
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+import pytest
+
+from ledger.records import decode_call
+from ledger.stores import open_store
+from tests.faults import breakage
+from tests.faults.traffic import PARENT_USD, SECRETS, TASK_USD, Traffic
+from tests.support.histories import contents
+from tests.support.redis_servers import RedisServer, SentinelGroup
+from tests.support.waiting import eventually
+
+LONG = "FAULT_SECONDS" in os.environ
+SECONDS = float(os.environ.get("FAULT_SECONDS", 3))
+SEEDS = os.environ.get("FAULT_SEEDS", "1").split()
+SETUPS = ["sqlite", "redis", "sentinel", *(["redis-allow", "sqlite-allow"] if LONG else [])]
+#: However slow the machine, the run goes on until this many calls were answered.
+ANSWERS_MIN = 60
+#: Of the key "tight", and of the team of "teamed". Both run out along the way.
+SHARED_USD = str(Decimal("0.01") * int(SECONDS + 1))
+
+CONFIG = {
+    "keys": {
+        "free": {"secret": SECRETS["free"]},
+        "tight": {"secret": SECRETS["tight"], "ceiling": {"usd": SHARED_USD}},
+        "teamed": {"secret": SECRETS["teamed"], "team": "team"},
+    },
+    "teams": {"team": {"ceiling": {"usd": SHARED_USD}}},
+    "ceiling": {"calls": 10**6, "per": "minute"},
+    "task_types": {
+        "default": {"ceiling": {"usd": PARENT_USD}, "per_call": {"timeout_seconds": 0.7}}
+    },
+    "limits": {
+        "lease_seconds": 1,
+        "max_wait_seconds": 0.5,
+        "min_output_tokens": 100,
+        # The test vendor bills a cancelled stream in full, so its figure must not be narrowed.
+        "max_tokens_per_second": 10**9,
+    },
+}
+
+
+@pytest.fixture(params=SETUPS)
+def setup(request, tmp_path):
+    """The settings of one kind of store, and its faults for some daemons."""
+    kind, _, mode = request.param.partition("-")
+    with contextlib.ExitStack() as stack:
+        if kind == "sqlite":
+            disk = stack.enter_context(breakage.SmallDisk(tmp_path / "disk"))
+            store = {"url": f"sqlite://{disk.directory}/ledger.db"}
+        elif kind == "redis":
+            server = stack.enter_context(RedisServer(tmp_path, aof=True))
+            store, faults = {"url": server.url}, breakage.redis_faults(server)
+        else:
+            group = stack.enter_context(SentinelGroup(tmp_path, aof=True))
+            store = {"url": group.url, "wait_replicas": 1}
+            faults = breakage.sentinel_faults(group, LONG)
+        settings = {"store": store | {"timeout_seconds": 0.5}, "on_store_error": mode or "refuse"}
+        yield settings, lambda all: breakage.disk_faults(disk, all) if kind == "sqlite" else faults
+
+
+@pytest.mark.timeout(SECONDS + 240)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_nothing_is_lost(setup, seed, vendor, start_daemons, tmp_path):
+    settings, store_faults = setup
+    traffic, archive = Traffic(seed), tmp_path / "archive.db"
+    vendor.behave = traffic.behave
+    daemons = start_daemons(3, **CONFIG, **settings)
+    sources = [breakage.daemon_faults(daemons), store_faults(daemons)]
+    if LONG:
+        sources.append(history_jobs(daemons[0], archive))
+
+    faults = drive(traffic, daemons, sources, seed)
+
+    eventually(lambda: at_rest(daemons), 60, 0.2)
+    for daemon in daemons:
+        daemon.process.terminate()
+    assert [daemon.stop() for daemon in daemons] == [0, 0, 0]
+    if archive.exists():
+        # This also finishes any move that a fault interrupted.
+        assert daemons[0].cli("archive", "--before", "2000-01-01", "--to", archive).returncode == 0
+    calls = asyncio.run(read_books(settings["store"]["url"], archive))
+    states = Counter(call.state for call in calls)
+    print(f"\nseed {seed}: {len(vendor.seen)} at the vendor, {dict(states)}")
+    print(f"  callers saw {dict(traffic.endings)}\n  faults {dict(faults)}")
+    assert not states["held"]
+    assert traffic.endings.keys() <= {200, "ceiling_exceeded", 429, 502, 503, 504, "left", "cut"}
+    check_books(traffic, vendor, calls)
+    if settings["on_store_error"] == "refuse":
+        check_ceilings(traffic, vendor)
+    for place in [(), ("--archive", archive)][: 1 + archive.exists()]:
+        audit = daemons[0].cli("audit", *place)
+        assert audit.returncode == 0, audit.stdout + audit.stderr
+
+
+def history_jobs(daemon, archive):
+    """These may fail with the store, with status 2, but an audit may never find a difference."""
+
+    def run(*arguments):
+        result = daemon.cli(*arguments)
+        assert result.returncode in (0, 2), result.stdout + result.stderr
+        time.sleep(2)
+
+    def move(chance):
+        before = datetime.now(UTC) - timedelta(seconds=chance.uniform(0, 5))
+        run("archive", "--before", before.isoformat(), "--to", archive)
+
+    return {"audit": lambda chance: run("audit"), "archive": move}
+
+
+def drive(traffic, daemons, sources, seed):
+    """Send traffic while each source, in a thread of its own, goes through its faults."""
+    end, counts = time.monotonic() + SECONDS, Counter()
+
+    def wreak(number, faults):
+        chance = random.Random(f"faults {seed} {number}")
+        while True:
+            for name in chance.sample(list(faults), len(faults)):
+                time.sleep(chance.uniform(0.3, 3 if LONG else 0.6))
+                faults[name](chance)
+                counts[name] += 1
+            if time.monotonic() >= end:
+                return
+
+    with ThreadPoolExecutor(len(sources)) as pool:
+        jobs = [pool.submit(wreak, *each) for each in enumerate(sources)]
+
+        def done():
+            enough = traffic.endings[200] >= ANSWERS_MIN and traffic.endings["ceiling_exceeded"]
+            if time.monotonic() > end + 90:
+                raise TimeoutError(f"the daemons do not serve: {traffic.endings}")
+            return all(job.done() for job in jobs) and (enough or any(j.exception() for j in jobs))
+
+        asyncio.run(traffic.run([daemon.url for daemon in daemons], done))
+        for job in jobs:
+            job.result()
+    return counts
+
+
+def at_rest(daemons):
+    assert not [path for daemon in daemons for path in daemon.data_dir.glob("spool/*.json")]
+    assert daemons[0].calls(state="held") == []
+    return True
+
+
+async def read_books(url, archive):
+    store = open_store(url, archive.parent, timeout_seconds=30)
+    places = [await contents(store), *([await contents(archive)] if archive.exists() else [])]
+    await store.close()
+    calls = [decode_call(entries) for place in places for entries in place["calls"].values()]
+    assert len({call.id for call in calls}) == len(calls)
+    return calls
+
+
+def check_books(traffic, vendor, calls):
+    booked = defaultdict(list)
+    for call in calls:
+        opening = call.opening
+        if call.state in ("settled", "unconfirmed") or call.receipt is not None:
+            (cap,) = opening.limit.asked.values()
+            booked[opening.scope, None if opening.lone else opening.task, cap].append(call)
+    for seen in vendor.seen:
+        request, bill = traffic.request_of(seen), vendor.billed_nano(seen=[seen])
+        found = booked.pop(request.mark, [])
+        assert len(found) == 1, (request, found)
+        state, charged = found[0].state, found[0].standing.charge.usd
+        assert charged == bill if state == "settled" else charged >= bill, (request, found)
+        if request.answered and not (request.behaviour.fault or request.behaviour.omit_usage):
+            assert state == "settled", (request, found)
+    # A daemon can die between the hold and the request. That is doubt, and never a receipt.
+    assert {call.state for found in booked.values() for call in found} <= {"unconfirmed"}
+
+
+def check_ceilings(traffic, vendor):
+    billed = Counter()
+    for seen in vendor.seen:
+        request = traffic.request_of(seen)
+        accounts = {TASK_USD: request.task, PARENT_USD: request.parent}.items()
+        for ceiling, name in (*accounts, (SHARED_USD, request.scope != "free")):
+            if name:
+                billed[request.scope, name, ceiling] += vendor.billed_nano(seen=[seen])
+    assert {key: usd for key, usd in billed.items() if usd > Decimal(key[2]) * 10**9} == {}
