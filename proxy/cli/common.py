@@ -103,18 +103,24 @@ def existing_ledger(
 
     from ledger.ledger import Ledger
     from ledger.stores import open_sqlite_file
+    from proxy.cli import recall
 
     settings = settings_for_store(config, data_dir)
+
+    async def informed(ledger: "Ledger") -> Result:
+        await recall.task_types(ledger, settings)
+        return await work(ledger)
+
     if archive is None:
         require_ledger(settings)
-        return with_ledger(settings, work)
+        return with_ledger(settings, informed)
 
     async def run() -> Result:
         # Today's shared ceilings say nothing about an archive, which lacks their balances.
         policy = replace(settings.policy(), ceilings=(), teams={}, keys={})
         store = open_sqlite_file(archive.expanduser(), read_only=True)
         try:
-            return await work(Ledger(store, policy, settings.data_dir))
+            return await informed(Ledger(store, policy, settings.data_dir))
         finally:
             await store.close()
 

@@ -61,12 +61,15 @@ def ceiling(
     from ledger.policy import DEFAULT
     from ledger.quantities import parse_changes
     from ledger.stories import scope_of, scopes_with
+    from proxy.cli import recall
 
+    settings = settings_for_store(config, data_dir)
     changes, mode = parse_changes(" ".join(limits))
     if not changes and mode is None:
         raise BadRequest("Give a limit, such as usd=2.")
 
     async def work(ledger: "Ledger") -> "tuple[View, View]":
+        await recall.task_types(ledger, settings)
         store, keys = ledger.store, ledger.keys
         scopes = await scopes_with(store, name)
         owner = await scope_of(store, name, scope) if scopes or scope else DEFAULT
@@ -76,14 +79,14 @@ def ceiling(
             known = ", ".join(dict.fromkeys(key.name for key in keys.all())) or "none"
             raise BadRequest(
                 f"There is no task '{name}' in scope '{owner}'. To set a ceiling ahead of its "
-                f"first call, give its key as --scope. The keys: {known}."
+                f"first call, give its key as --scope. The keys known here: {known}."
             )
         event = await operator.set_ceiling(
             store, ledger.policy, owner, name, changes, mode, actor()
         )
         return await _after(ledger, event)
 
-    _tell(*with_ledger(settings_for_store(config, data_dir), work), as_json)
+    _tell(*with_ledger(settings, work), as_json)
 
 
 @app.command()
@@ -110,6 +113,7 @@ def approve(
     from ledger.amounts import DIMENSIONS
     from ledger.quantities import parse_quantity
     from ledger.stories import scope_of
+    from proxy.cli import recall
 
     typed = (usd, total_tokens, output_tokens, reasoning_tokens, calls, seconds)
     added = {
@@ -120,7 +124,8 @@ def approve(
 
     async def work(ledger: "Ledger") -> "tuple[View, View]":
         store, owner = ledger.store, await scope_of(ledger.store, name, scope)
-        event = await operator.approve(store, ledger.policy, owner, name, added, actor(), note)
+        policy = await recall.policy_to_approve(ledger, owner, name)
+        event = await operator.approve(store, policy, owner, name, added, actor(), note)
         return await _after(ledger, event)
 
     _tell(*existing_ledger(config, data_dir, work), as_json)

@@ -13,6 +13,8 @@ from proxy.cli.tables import count, counted, limits, quantity
 
 #: A stop chain shows this many runs of one class: the last.
 RUNS_SHOWN: Final = 12
+#: How the kinds of gap end that say a value was changed, rather than that it was not met.
+_CHANGES: Final = ("dropped", "translated", "degraded", "clamped", "changed", "repeated")
 NOTHING: Final = "-"
 
 STYLES: Final = {
@@ -57,11 +59,20 @@ def _control(fields: Fields) -> str:
 
 def cap(book: Limit, sent: bool = True) -> str:
     asked = next((count(value) for value in book.asked.values() if type(value) is int), NOTHING)
-    return change(asked, NOTHING if book.cap is None else count(book.cap)) if sent else asked
+    return (
+        change(asked, count(book.cap) if book.cap is not None and book.sent else NOTHING)
+        if sent
+        else asked
+    )
 
 
 def gap(view: View) -> str:
-    values = f"{scalar(view['expected'])} → {scalar(view['observed'])}"
+    expected, observed = scalar(view["expected"]), scalar(view["observed"])
+    values = f"{expected} → {observed}"
+    if not view["kind"].endswith(_CHANGES):
+        values = f"expected {expected}, got {observed}"
+    if view["kind"] == "limit_hit" and view["expected"] is not None:
+        values = f"{expected} reached"
     return f"{view['kind']}: {view['field']} {values} ({view['cause']})"
 
 
@@ -128,7 +139,11 @@ def event(view: View) -> tuple[str, str]:
     if kind == "config_changed":
         parts.append(_config(view["ceilings"]))
     words = ", ".join(filter(None, parts))
-    return title, "; ".join(filter(None, [words, view["note"]]))
+    note = view["note"]
+    if kind == "paused":
+        # The advice that ends the refusal is out of date once someone has decided.
+        note = note.partition(" The task is paused until")[0]
+    return title, "; ".join(filter(None, [words, note]))
 
 
 def _ceiling_changes(before: View, after: View) -> list[str]:

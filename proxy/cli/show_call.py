@@ -13,6 +13,7 @@ from proxy.cli.tables import (
     add_row,
     console,
     count,
+    fitted,
     hanging,
     limits,
     moment,
@@ -46,8 +47,8 @@ def call(view: View) -> None:
     if len(view["history"]) > 1 or state == "unconfirmed":
         _section("History", "each entry replaces the one before")
         for each in view["history"]:
-            words = [f"{each['state']} at {_charge(each['charge'])}", each["actor"], each["note"]]
-            hanging(f"{_LEAD}{moment(each['at'])}  ", "; ".join(filter(None, words)))
+            parts = [f"{each['state']} at {_charge(each['charge'])}", each["actor"], each["note"]]
+            hanging(f"{_LEAD}{moment(each['at'])}  ", "; ".join(filter(None, parts)))
 
 
 def _charge(charge: View, places: int | None = None) -> str:
@@ -134,12 +135,16 @@ def _receipt(book: View | None) -> None:
 
 def charges(views: Sequence[View], heading: str) -> None:
     """Calls with what each counts for."""
-    out = console()
-    wide = out.width >= 110
-    shown = table("Call", "Task", "Stop", f">{heading}", *(["Model", "Started (UTC)"] * wide))
-    shown.columns[0].no_wrap = True
-    for view in views:
-        more = [view["model"], moment(view["started_at"])] * wide
-        usd = _charge(view["charge"], PLACES)
-        add_row(shown, view["id"], view["task"], view["stop"], usd, *more)
-    out.print(shown)
+    rows = [
+        [
+            view["id"],
+            view["task"],
+            view["model"],
+            moment(view["started_at"]),
+            view["stop"],
+            _charge(view["charge"], PLACES),
+        ]
+        for view in views
+    ]
+    headers = ["Call", "Task", "Model", "Started (UTC)", "Stop", f">{heading}"]
+    fitted(headers, rows, ["Model", "Started (UTC)", "Stop"])

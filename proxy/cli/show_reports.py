@@ -1,26 +1,28 @@
 """Reports and gaps as tables."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Final
+
+from rich.text import Text
 
 from ledger.policy import DEFAULT
 from ledger.views import View
 from proxy.cli import phrases
-from proxy.cli.show_standings import WIDE
 from proxy.cli.tables import (
     PLACES,
     UNKNOWN,
-    Cell,
     add_row,
     console,
     count,
     counted,
+    fitted,
     hanging,
     moment,
     money,
     say,
     table,
+    text,
 )
 
 #: The columns that name a row of each report, by header.
@@ -74,44 +76,48 @@ def report(view: View) -> None:
 
 
 def _spend(view: View) -> None:
-    out, total = console(), view["total"]
-    wide, names = out.width >= WIDE, dict(_NAMES[view["by"]])
+    total, names = view["total"], dict(_NAMES[view["by"]])
     if view["by"] == "task" and all(row["scope"] == DEFAULT for row in view["data"]):
         del names["Key"]
-    columns: list[tuple[str, bool, Callable[[View], Cell]]] = [
-        ("Calls", True, lambda row: count(row["calls"])),
-        ("Refused", wide, lambda row: count(row["refused_calls"])),
-        ("Input", True, lambda row: count(row["input_tokens"])),
-        ("Cached", wide, lambda row: count(row["cache_read_tokens"])),
-        ("Output", True, lambda row: count(row["output_tokens"])),
-        ("Reasoning", wide, _reasoning),
-        ("Cost", True, _usd),
-        ("Unconfirmed", bool(total["unconfirmed_calls"]), _unconfirmed),
+
+    def figures(row: View) -> dict[str, str]:
+        return {
+            ">Calls": count(row["calls"]),
+            ">Refused": count(row["refused_calls"]),
+            ">Input": count(row["input_tokens"]),
+            ">Cached": count(row["cache_read_tokens"]),
+            ">Output": count(row["output_tokens"]),
+            ">Reasoning": _reasoning(row),
+            ">Cost": _usd(row),
+            **({">Unconfirmed": _unconfirmed(row)} if total["unconfirmed_calls"] else {}),
+        }
+
+    rows = [
+        [*(row[key] or f"(no {key})" for key in names.values()), *figures(row).values()]
+        for row in view["data"]
     ]
-    figures = {header: cell for header, wanted, cell in columns if wanted}
-    shown = table(*names, *(f">{header}" for header in figures))
-    for row in view["data"]:
-        labels = [row[key] or f"(no {key})" for key in names.values()]
-        add_row(shown, *labels, *(cell(row) for cell in figures.values()))
-    labels = ["Total", *[""] * (len(names) - 1)]
-    add_row(shown, *labels, *(cell(total) for cell in figures.values()), style="bold")
-    out.print(shown)
+    rows.append(["Total", *[""] * (len(names) - 1), *figures(total).values()])
+    spared = ["Refused", "Cached", "Reasoning", *list(names)[1:], "Input", "Output"]
+    fitted([*names, *figures(total)], rows, spared, total=True)
 
 
 def _accepted(view: View) -> None:
-    shown = table("Task type", "Model", "Effort", ">Tasks", ">Accepted", ">Cost", ">Each")
+    def cells(row: View, *labels: str, style: str = "") -> list[Text]:
+        each = [money(row[f"usd_per_accepted{bound}"], PLACES) for bound in ("", "_at_most")]
+        at_most = each[1] if each[0] != each[1] else ""
+        counts = count(row["tasks"]), count(row["accepted_tasks"])
+        return [text(cell, style) for cell in (*labels, *counts, _usd(row), each[0], at_most)]
 
-    def add(row: View, *labels: str, style: str | None = None) -> None:
-        figures = row["tasks"], row["accepted_tasks"], _usd(row)
-        add_row(shown, *labels, *figures, money(row["usd_per_accepted"], PLACES), style=style)
-
+    rows = []
     for kind in view["types"]:
-        add(kind, kind["task_type"], "all", "", style="bold")
+        rows.append(cells(kind, kind["task_type"], "", style="bold"))
         for row in view["data"]:
             if row["task_type"] == kind["task_type"]:
-                add(row, "", row["model"], row["effort"] or phrases.NOTHING)
-    add(view["total"], "Total", "", "", style="bold")
-    console().print(shown)
+                rows.append(cells(row, f"  {row['model']}", row["effort"] or phrases.NOTHING))
+    rows.append(cells(view["total"], "Total", "", style="bold"))
+    headers = ["Task type, model", "Effort", ">Tasks", ">Accepted", ">Cost", ">Each", ">At most"]
+    shown = len(headers) - (not view["total"]["unconfirmed_calls"])
+    fitted(headers[:shown], [row[:shown] for row in rows], ["Tasks"])
     say()
     hanging(
         "",
@@ -160,17 +166,18 @@ def gaps(view: View) -> None:
     if not view["summary"]:
         say("No gaps found.")
         return
-    out = console()
-    wide = out.width >= WIDE
-    summary = table("Kind", "Cause", ">Gaps", ">Tokens", ">Worth", *["Meaning"] * wide)
-    for column in summary.columns[:5]:
-        column.no_wrap = True
-    for row in view["summary"]:
-        tokens = "" if row["tokens"] is None else row["tokens"]
-        usd = "" if row["usd"] is None else money(row["usd"], PLACES)
-        meaning = [row["meaning"] or ""] * wide
-        add_row(summary, row["kind"], row["cause"], row["count"], tokens, usd, *meaning)
-    out.print(summary)
+    rows = [
+        [
+            row["kind"],
+            row["cause"],
+            row["count"],
+            "" if row["tokens"] is None else row["tokens"],
+            "" if row["usd"] is None else money(row["usd"], PLACES),
+            row["meaning"] or "",
+        ]
+        for row in view["summary"]
+    ]
+    fitted(["Kind", "Cause", ">Gaps", ">Tokens", ">Worth", "Meaning"], rows, ["Meaning"])
     if not view["complete"]:
         say("That covers the newest calls only. For older ones, use --until.", "yellow")
     _newest(view["data"], sum(row["count"] for row in view["summary"]))

@@ -16,6 +16,7 @@ from proxy.cli.tables import (
     console,
     count,
     counted,
+    fitted,
     limits,
     moment,
     money,
@@ -24,8 +25,8 @@ from proxy.cli.tables import (
     text,
 )
 
-#: From this width on, tables have room for their less needed columns.
-WIDE: Final = 110
+#: From this width on, a share is drawn as a bar too.
+_BAR_WIDTH: Final = 100
 _BAR_CELLS: Final = 10
 
 
@@ -51,26 +52,42 @@ def _used(share: Decimal, bar: bool) -> Text:
     return text(f"{cells}{int(share * 100):>3}%", style)
 
 
+def _pending(view: View, part: str, dimension: str = "usd") -> str:
+    """What is held or unconfirmed, which is mostly nothing."""
+    some = view[part]["calls"] and dimension != "seconds"
+    return amount(view[part], dimension) if some else phrases.NOTHING
+
+
+def _idle(views: Sequence[View]) -> list[str]:
+    """The headers of the columns that would hold nothing but dashes."""
+    parts = ("held", "unconfirmed")
+    return [part.title() for part in parts if not any(view[part]["calls"] for view in views)]
+
+
 def accounts(views: Sequence[View], task: str | None = None) -> None:
     """A row for each dimension of each ceiling. The task of that name is "this task"."""
-    out = console()
-    shown = table("Account", ">Ceiling", ">Spent", ">Held", ">Unconfirmed", ">Left", ">Used")
+    rows: list[list[Any]] = []
+    bar, previous = console().width >= _BAR_WIDTH, None
     for view in views:
         name = phrases.account(view)
         if view["kind"] == "task" and view["id"] == task:
             name = f"this task{name.removeprefix(f'task {task}')}"
         for dimension, limit in view["ceiling"].items():
-            left: Any = view["remaining"][dimension]
-            add_row(
-                shown,
-                name,
-                limits({dimension: limit}),
-                *(amount(view[part], dimension) for part in ("spent", "held", "unconfirmed")),
-                money(left, PLACES) if dimension == "usd" else left,
-                _used(_share(view, dimension), out.width >= WIDE),
+            left = view["remaining"][dimension]
+            rows.append(
+                [
+                    "" if name == previous else name,
+                    limits({dimension: limit}),
+                    amount(view["spent"], dimension),
+                    _pending(view, "held", dimension),
+                    _pending(view, "unconfirmed", dimension),
+                    money(left, PLACES) if dimension == "usd" else left,
+                    _used(_share(view, dimension), bar),
+                ]
             )
-            name = ""
-    out.print(shown)
+            previous = name
+    headers = ("Account", ">Ceiling", ">Spent", ">Held", ">Unconfirmed", ">Left", ">Used")
+    fitted(headers, rows, [*_idle(views), "Left"])
 
 
 def balance(view: View) -> str:
@@ -87,42 +104,37 @@ def balance(view: View) -> str:
     return f"{words}."
 
 
+def _has_keys(views: Sequence[View]) -> bool:
+    return any(view["scope"] != DEFAULT for view in views)
+
+
+def _task_row(view: View) -> dict[str, Any]:
+    """Of a task's ceiling it has the dimension that is most used."""
+    status, ceiling = phrases.task_status(view), view["ceiling"]
+    tightest = max(ceiling, key=lambda dimension: _share(view, dimension), default=None)
+    return {
+        "Task": view["id"],
+        "Key": view["scope"],
+        "Type": view["type"] or phrases.NOTHING,
+        "Status": text(status, phrases.STYLES.get(status, "")),
+        ">Calls": sum(view[part]["calls"] for part in ("spent", "held", "unconfirmed")),
+        ">Spent": amount(view["spent"]),
+        ">Held": _pending(view, "held"),
+        ">Unconfirmed": _pending(view, "unconfirmed"),
+        ">Ceiling": limits({tightest: ceiling[tightest]} if tightest else {}),
+        ">Used": _used(_share(view, tightest), bar=False) if tightest else "",
+        "Started (UTC)": moment(view["created_at"])[:-3],
+    }
+
+
 def tasks(views: Sequence[View], more: bool) -> None:
     if not views:
         say("No tasks. A call names its task in the X-Task-Id header.")
         return
-    out = console()
-    wide = out.width >= WIDE
-    columns = {
-        "Task": True,
-        "Key": any(view["scope"] != DEFAULT for view in views),
-        "Type": wide and any(view["type"] not in (None, DEFAULT) for view in views),
-        "Status": True,
-        ">Calls": True,
-        ">Spent": True,
-        ">Held": wide,
-        ">Unconfirmed": wide or any(view["unconfirmed"]["calls"] for view in views),
-        ">Ceiling": True,
-        ">Used": True,
-        "Started (UTC)": wide,
-    }
-    shown = table(*(header for header, wanted in columns.items() if wanted))
-    for view in views:
-        status, ceiling = phrases.task_status(view), view["ceiling"]
-        tightest = max(ceiling, key=lambda dimension: _share(view, dimension), default=None)
-        cells: list[Any] = [
-            view["id"],
-            view["scope"],
-            view["type"] or phrases.NOTHING,
-            text(status, phrases.STYLES.get(status, "")),
-            sum(view[part]["calls"] for part in ("spent", "held", "unconfirmed")),
-            *(amount(view[part]) for part in ("spent", "held", "unconfirmed")),
-            limits({tightest: ceiling[tightest]} if tightest else {}),
-            _used(_share(view, tightest), bar=False) if tightest else "",
-            moment(view["created_at"])[:-3],
-        ]
-        add_row(shown, *(cell for cell, on in zip(cells, columns.values(), strict=True) if on))
-    out.print(shown)
+    rows = [_task_row(view) for view in views]
+    headers = [header for header in rows[0] if header != "Key" or _has_keys(views)]
+    spared = [*_idle(views), "Started (UTC)", "Type", "Calls", "Used", "Key", "Ceiling"]
+    fitted(headers, [[row[header] for header in headers] for row in rows], spared)
     if more:
         say("There are older tasks: raise --limit.", "dim")
 

@@ -76,7 +76,7 @@ def _heading(told: Story) -> None:
     facts = [f"key {view['scope']}"] if view["scope"] != DEFAULT else []
     facts += [f"type {view['type']}"] if view["type"] not in (None, DEFAULT) else []
     facts += [f"part of {view['parent']}"] if view["parent"] else []
-    facts.append(f"since {moment(view['created_at'])} UTC")
+    facts.append(f"since {moment(view['created_at'])[:-3]} UTC")
     name, state = text(f"Task {view['id']}: ", "bold"), text(status, STYLES.get(status, ""))
     hanging("", Text.assemble(name, state, text(f" ({', '.join(facts)})")))
     hanging("", show_standings.balance(view))
@@ -84,7 +84,7 @@ def _heading(told: Story) -> None:
         more = ", ..." if len(children) > _CHILDREN_SHOWN else ""
         hanging("", f"That includes its sub-tasks: {', '.join(children[:_CHILDREN_SHOWN])}{more}")
     if not view["accounts"]:
-        say("No ceiling applies to it.")
+        say("It has no ceiling of its own.")
 
 
 def _summary(told: Story) -> None:
@@ -270,9 +270,6 @@ class _Timeline:
 
     def _event(self, event: Event) -> None:
         title, rest = phrases.event(event_view(event))
-        if event.kind == "paused":
-            # The advice that ends the refusal is given once, at the foot, and only while it holds.
-            rest = rest.partition(" The task is paused until")[0]
         style = STYLES.get(event.kind) or ("red" if title.endswith("failed") else "green")
         by = "" if event.kind == "paused" else f" by {event.actor}"
         words = Text.assemble(text(title.upper(), f"bold {style}"), text(by))
@@ -314,7 +311,7 @@ class _Timeline:
 
 def _state(call: Call) -> str:
     if call.state == "unconfirmed":
-        return f"unconfirmed: counts at its worst case until resolved ({call.id})"
+        return "unconfirmed: it counts at its worst case until it is resolved"
     if call.state == "resolved":
         return f"resolved by {call.standing.actor}"
     return "released: the vendor generated nothing, so it cost nothing"

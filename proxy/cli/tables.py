@@ -6,7 +6,7 @@ so a task's name can neither restyle nor drive the terminal.
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from functools import cache
 from typing import Any, Final
@@ -21,6 +21,7 @@ UNKNOWN: Final = "unknown"
 PIPED_COLUMNS: Final = 160
 #: Tables show dollars to this many places. JSON is always exact.
 PLACES: Final = 4
+_NEVER_FOLDED: Final = 12
 
 Cell = RenderableType | int | None
 
@@ -70,6 +71,36 @@ def table(*headers: str) -> Table:
 def add_row(to: Table, *cells: Cell, style: str | None = None) -> None:
     """Add a row. Strings are made safe, counts get separators, and None reads "unknown"."""
     to.add_row(*map(_cell, cells), style=style)
+
+
+def fitted(
+    headers: Sequence[str],
+    rows: Sequence[Sequence[str | Text | int | None]],
+    spared: Sequence[str] = (),
+    total: bool = False,
+) -> None:
+    """Print a table, leaving out the `spared` columns, in that order, until no cell need fold."""
+    cells = [[c if isinstance(c, Text) else text(_words(c)) for c in row] for row in rows]
+    names = [header.removeprefix(">") for header in headers]
+    widths = {
+        place: max([len(name), *(row[place].cell_len for row in cells)])
+        for place, name in enumerate(names)
+    }
+    out = console()
+    for name in spared:
+        if name in names and sum(widths.values()) + 2 * (len(widths) - 1) > out.width:
+            del widths[names.index(name)]
+    shown = table(*(headers[place] for place in widths))
+    for column, width in zip(shown.columns, widths.values(), strict=True):
+        column.no_wrap = width <= _NEVER_FOLDED
+    for number, row in enumerate(cells, 1):
+        style = "bold" if total and number == len(cells) else None
+        shown.add_row(*(row[place] for place in widths), style=style)
+    out.print(shown)
+
+
+def _words(cell: str | int | None) -> str:
+    return cell if isinstance(cell, str) else count(cell)
 
 
 def _cell(cell: Cell) -> RenderableType:

@@ -1,5 +1,6 @@
 """`threebooks tasks`, `task`, `call`, `accounts` and `events`."""
 
+import sys
 from typing import TYPE_CHECKING, Annotated, Final, get_args
 
 import typer
@@ -18,6 +19,7 @@ from proxy.cli.common import (
 
 if TYPE_CHECKING:
     from ledger.ledger import Ledger
+    from ledger.stories import Story
     from ledger.views import View
 
 app = typer.Typer()
@@ -26,6 +28,14 @@ LISTED_MAX: Final = 100_000
 Limit = Annotated[
     int, typer.Option("--limit", "-n", min=1, max=LISTED_MAX, metavar="N", help="The most to list.")
 ]
+
+
+async def _warn_of_unseen_ceilings(ledger: "Ledger") -> None:
+    from proxy.cli import recall
+
+    if await recall.unseen_ceilings(ledger):
+        warning = "The daemon's config has ceilings that are not shown here. Give it as --config."
+        print(warning, file=sys.stderr)
 
 
 @app.command()
@@ -89,7 +99,13 @@ def task(
     from ledger.stories import story_of
     from proxy.cli import show_story
 
-    story = existing_ledger(config, data_dir, lambda each: story_of(each, name, scope), archive)
+    async def work(ledger: "Ledger") -> "Story":
+        story = await story_of(ledger, name, scope)
+        if archive is None:
+            await _warn_of_unseen_ceilings(ledger)
+        return story
+
+    story = existing_ledger(config, data_dir, work, archive)
     if as_json:
         print_json(story.view())
     else:
@@ -139,15 +155,17 @@ def accounts(as_json: AsJson = False, config: Config = None, data_dir: DataDir =
     from ledger.standings import account_standings
     from proxy.cli import show_standings
 
-    views = existing_ledger(
-        config, data_dir, lambda each: account_standings(each.store, each.policy, each.keys)
-    )
+    async def work(ledger: "Ledger") -> "list[View]":
+        await _warn_of_unseen_ceilings(ledger)
+        return await account_standings(ledger.store, ledger.policy, ledger.keys)
+
+    views = existing_ledger(config, data_dir, work)
     if as_json:
         print_json({"data": views, "next": None})
     elif views:
         show_standings.accounts(views)
     else:
-        print("No ceiling is set on the ledger, a team or a key. Did you mean to give --config?")
+        print("These settings put no ceiling on the ledger, a team or a key.")
 
 
 @app.command()

@@ -45,7 +45,7 @@ _TASK_TYPES: Final[Json] = {
         ],
         "on_exhausted": "ask",
     },
-    "coding": {"ceiling": {"usd": 5, "seconds": 3_600}, "per_call": {"reasoning_tokens": 8_000}},
+    "coding": {"ceiling": {"usd": 5, "seconds": 3_600}, "per_call": {"reasoning_tokens": 16_000}},
     "extract": {"ceiling": {"usd": 2}, "effort": {"default": "low", "max": "high"}},
     "support": {"ceiling": {"usd": 1, "mode": "soft"}, "per_call": {"timeout_seconds": 30}},
     "hurried": {"per_call": {"timeout_seconds": "0.5"}},

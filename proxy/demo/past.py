@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from random import Random
 from typing import Final, NamedTuple
 
@@ -56,7 +57,8 @@ _JOBS: Final = (
 )
 
 
-class _Offer(NamedTuple):
+@dataclass
+class _Offer:
     """A request as the ledger sees one: its size and its controls."""
 
     api: str

@@ -155,6 +155,7 @@ async def oddities(scene: Scene) -> None:
     """The ways in which a vendor's receipt differs from the budget and the limit."""
     caller, answer = Caller("coder", f"evaluation-{scene.number}"), scene.answer
     off = {**_HIGH, "reasoning_effort": "none"}
+    searched = {"server_tool_use": {"web_search_requests": 1}}
     routed = {**_HIGH, "model": "sim-open"}
     calls = [
         ("chat", _HIGH, answer("sim-large", 200)),
@@ -164,7 +165,7 @@ async def oddities(scene: Scene) -> None:
         ("chat", _SMALL, answer("sim-small", 20, stop="content_filter")),
         ("chat", _SMALL, answer("sim-small", 200, stop="simulated_new_reason")),
         ("chat", _SMALL, answer("sim-small", 200, usage={"total_tokens": 3_200})),
-        ("chat", _SMALL, answer("sim-small", 200, service_tier="priority")),
+        ("chat", routed, answer("sim-open", 200, 300, usage=searched)),
         ("messages", _THINKING, answer("sim-thinker", 200, 2_800)),
         ("messages", _THINKING, answer("sim-thinker", 200, 300, stop="pause_turn")),
         ("chat", routed, answer("sim-open", 900, reasoning_tokens=None)),
@@ -173,6 +174,19 @@ async def oddities(scene: Scene) -> None:
     ]
     for api, body, each in calls:
         await scene.stage.call(caller, api, body, each)
+
+
+async def reasoning_methods(scene: Scene) -> None:
+    """Samples that disagree, and a chain of thought that runs over its steps."""
+    stage, caller = scene.stage, Caller("analyst", f"quiz-{scene.number}", ceiling="usd=0.50")
+    vote = {**_SMALL, "agent_mode": "self_consistency", "consistency_config": {"n": 3}}
+    samples = [scene.answer("sim-small", 200, text=f"ANSWER: {guess}") for guess in (41, 42, 43)]
+    await stage.call(caller, "chat", vote, *samples)
+    chain = {**_SMALL, "agent_mode": "chain_of_thought", "cot_config": {"max_steps": 2}}
+    steps = "".join(f"Step {number}: Simulated.\n" for number in (1, 2, 3))
+    await stage.call(
+        caller, "chat", chain, scene.answer("sim-small", 300, text=f"{steps}ANSWER: 42")
+    )
 
 
 async def failures(scene: Scene) -> None:
@@ -212,6 +226,7 @@ SCENES: Final[tuple[Callable[[Scene], Awaitable[None]], ...]] = (
     batch,
     refusals,
     oddities,
+    reasoning_methods,
     failures,
     long_call,
     operator,

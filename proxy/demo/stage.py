@@ -63,7 +63,10 @@ def write_config(directory: Path, values: Json) -> Path:
     """Leave a config with which the other commands read the demo's ledger. It has no secret."""
     import yaml
 
-    keys = {name: {**key, "secret": "${DEMO_KEY}"} for name, key in values.get("keys", {}).items()}
+    keys = {
+        name: {**key, "secret": f"${{DEMO_KEY_{name.upper()}}}"}
+        for name, key in values.get("keys", {}).items()
+    }
     document = json.loads(json.dumps({**values, "keys": keys, "data_dir": "."}))
     path, draft = directory / CONFIG_FILE, directory / f".{CONFIG_FILE}"
     heading = "# Written by `threebooks demo`. Every vendor, model and price here is simulated.\n"
