@@ -191,6 +191,8 @@ def worst_case(demand: Demand, cap: int | None) -> Hold:
 
 def wants_close_count(demand: Demand, rules: Sequence[Rule], rows: Rows, now: int) -> bool:
     """Whether the loose bound on the input would take over a tenth of what is left."""
+    if not demand.countable:
+        return False
     usd = 0 if demand.quote is None else demand.quote.usd(0)
     held: tuple[tuple[Dimension, int], ...] = (("usd", usd), ("total_tokens", demand.input_tokens))
     return any(

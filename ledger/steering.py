@@ -1,15 +1,17 @@
 """The way down: which effort, model and instructions a task's next call gets."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Final
+from typing import Final, NamedTuple
 
 from msgspec import Struct
 
 from ledger.accounts import used
-from ledger.planning import Rows
-from ledger.policy import TaskType
+from ledger.amounts import Dimension
+from ledger.planning import Demand, Plan, Rows, Shortfall, plan, wants_close_count
+from ledger.policy import Policy, TaskType
 from ledger.records import Rule
+from ledger.tasks import Task, type_of
 
 
 class Steering(Struct, frozen=True, gc=False):
@@ -30,11 +32,14 @@ UNSTEERED: Final = Steering()
 
 
 def steering(task_type: TaskType, raised: int, steps_taken: int) -> Steering:
+    if not (steps_taken or task_type.effort_default or task_type.effort_max):
+        limit = task_type.per_call.reasoning_tokens
+        return UNSTEERED if limit is None else Steering(thinking_limit=limit)
     effort = model = None
     wrap_up = False
     for step in task_type.degrade[:steps_taken]:
         effort, model, wrap_up = step.effort or effort, step.model or model, step.wrap_up or wrap_up
-    result = Steering(
+    return Steering(
         task_type.effort_default,
         task_type.effort_max,
         raised if task_type.effort_max else 0,
@@ -43,7 +48,6 @@ def steering(task_type: TaskType, raised: int, steps_taken: int) -> Steering:
         model,
         wrap_up,
     )
-    return UNSTEERED if result == UNSTEERED else result
 
 
 def share_used(rules: Sequence[Rule], rows: Rows, now: int) -> Fraction:
@@ -59,5 +63,43 @@ def share_used(rules: Sequence[Rule], rows: Rows, now: int) -> Fraction:
     )
 
 
-def steps_due(task_type: TaskType, share: Fraction) -> int:
-    return sum(step.at <= share for step in task_type.degrade)
+class Choice(NamedTuple):
+    steering: Steering
+    demand: Demand
+    result: Plan | Shortfall
+    #: What forced a degrade step before its share was reached.
+    forced_by: tuple[Rule, Dimension] | None
+
+
+def choose(
+    demand_of: Callable[[Steering], Demand],
+    task: Task,
+    task_rules: Sequence[Rule],
+    rules: Sequence[Rule],
+    rows: Rows,
+    now: int,
+    policy: Policy,
+) -> Choice:
+    """Take the degrade steps that are due, and further ones while the call does not fit.
+
+    It stops early at a demand whose input should be counted closely: count, and choose again.
+    """
+    task_type, taken, forced_by = type_of(task, policy), 0, None
+    if task_type.degrade:
+        share = share_used(task_rules, rows, now)
+        taken = sum(step.at <= share for step in task_type.degrade)
+    while True:
+        steered = steering(task_type, task.raised, taken)
+        demand = demand_of(steered)
+        result = plan(demand, rules, rows, now, task_type.per_call, policy)
+        short = result.clamped_by if isinstance(result, Plan) else result[:2]
+        if (
+            short is None
+            or taken == len(task_type.degrade)
+            # No step lifts a checkpoint, or gives back a turn or a second.
+            or short[0].until is not None
+            or short[1] in ("calls", "seconds")
+            or wants_close_count(demand, rules, rows, now)
+        ):
+            return Choice(steered, demand, result, forced_by)
+        taken, forced_by = taken + 1, short

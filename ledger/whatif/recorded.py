@@ -97,6 +97,7 @@ class Recorded:
             limit.choices,
             may_reason=may_reason,
             reasoning_on=bool(model and model.reasons_unasked) if reasoning is None else reasoning,
+            countable=self.countable,
             metered=hold.basis != "none",
         )
 

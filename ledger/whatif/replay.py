@@ -14,11 +14,11 @@ from ledger import layout, planning
 from ledger.accounts import Account, Terms, deltas, shared_terms, used
 from ledger.amounts import Amounts, Dimension
 from ledger.events import Event
-from ledger.planning import Plan, Rows, Shortfall
+from ledger.planning import Demand, Plan, Rows, Shortfall
 from ledger.policy import DEFAULT, STRENGTHS, Key, Policy
 from ledger.quantities import parse_dimension, parse_quantity
 from ledger.records import Call, Opening, Rule
-from ledger.steering import Steering, share_used, steering, steps_due
+from ledger.steering import UNSTEERED, Choice, Steering, choose
 from ledger.stores.base import WIDTH
 from ledger.tasks import DEPTH_MAX, Task, ceilings_of, task_terms, tightest, type_of
 from ledger.whatif.recorded import Models, Recorded
@@ -34,13 +34,6 @@ class _Flight(NamedTuple):
     hold: Amounts
     charge: Amounts
     chain: list[Run]
-
-
-class _Choice(NamedTuple):
-    steering: Steering
-    result: Plan | Shortfall
-    #: What forced a degrade step before its share was reached.
-    forced_by: tuple[Rule, Dimension] | None
 
 
 class Replay:
@@ -140,7 +133,9 @@ class Replay:
         rows = cast(Rows, balances)
         recorded = Recorded(call, self._models, run.last_input)
         while True:
-            steered, result, forced_by = self._choose(recorded, run, task_rules, rules, rows, now)
+            steered, _, result, forced_by = self._choose(
+                recorded, run, task_rules, rules, rows, now
+            )
             if refused and isinstance(result, Plan):
                 result = _refused_again(call, run, rules) or result
             if isinstance(result, Shortfall):
@@ -180,23 +175,17 @@ class Replay:
         rules: tuple[Rule, ...],
         rows: Rows,
         now: int,
-    ) -> _Choice:
-        """Take the degrade steps that are due, and further ones while the call does not fit."""
-        task_type = type_of(run.task, self._policy)
-        last = len(task_type.degrade) if recorded.call.opening.api in self._steerable else 0
-        taken = steps_due(task_type, share_used(task_rules, rows, now)) if last else 0
-        forced_by = None
+    ) -> Choice:
+        steerable = recorded.call.opening.api in self._steerable
+
+        def demand_of(steered: Steering) -> Demand:
+            return recorded.demand(steered.model if steerable else None)
+
         while True:
-            steered = steering(task_type, 0, taken)
-            demand = recorded.demand(steered.model)
-            if recorded.countable and planning.wants_close_count(demand, rules, rows, now):
-                recorded.count_closely()
-                continue
-            result = planning.plan(demand, rules, rows, now, task_type.per_call, self._policy)
-            short = result.clamped_by if isinstance(result, Plan) else result[:2]
-            if taken == last or not short or short[0].until or short[1] in ("calls", "seconds"):
-                return _Choice(steered, result, forced_by)
-            taken, forced_by = taken + 1, short
+            choice = choose(demand_of, run.task, task_rules, rules, rows, now, self._policy)
+            if not planning.wants_close_count(choice.demand, rules, rows, now):
+                return choice if steerable else choice._replace(steering=UNSTEERED)
+            recorded.count_closely()
 
     def _stop(self, call: Call, chain: list[Run], shortfall: Shortfall) -> None:
         rule, dimension, _, needed = shortfall

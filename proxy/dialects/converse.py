@@ -24,6 +24,7 @@ STOPS: Final[dict[str | None, Stop]] = {
 }
 
 _EXTRA: Final = "additionalModelRequestFields"
+_NATIVE: Final = "additionalModelResponseFields"
 _CONTROLS: Final[dict[str, budgets.Role]] = {
     "thinking.type": "state",
     "thinking.budget_tokens": "tokens",
@@ -62,7 +63,7 @@ def _take_block(reading: Reading, block: Json) -> None:
     replies.add_tool(reading, call.get("name"))
 
 
-def _usage(reading: Reading, raw: Json, tier: str | None) -> Usage | None:
+def _usage(reading: Reading, raw: Json, tier: str | None, thought: int | None) -> Usage | None:
     fresh, output = count(raw.get("inputTokens")), count(raw.get("outputTokens"))
     if fresh is None or output is None:
         return None
@@ -77,7 +78,7 @@ def _usage(reading: Reading, raw: Json, tier: str | None) -> Usage | None:
     total = count(raw.get("totalTokens"))
     if total is not None and total != tokens_in + output:
         reading.inconsistencies.append(("usage.totalTokens", tokens_in + output, total))
-    return Usage(tokens_in, output, read, written, None, lifetimes or None, service_tier=tier)
+    return Usage(tokens_in, output, read, written, thought, lifetimes or None, service_tier=tier)
 
 
 def _conclude(reading: Reading, metadata: Json, status: int = 200) -> Reading:
@@ -87,8 +88,14 @@ def _conclude(reading: Reading, metadata: Json, status: int = 200) -> Reading:
         reading.stop = STOPS.get(reading.stop_raw[0], "unknown")
     raw = mapping(metadata.get("usage"))
     replies.flatten(raw, "usage", reading.fields)
+    # Claude's reasoning count comes only where the request asked for this part of its own usage.
+    native = mapping(mapping(metadata.get(_NATIVE)).get("usage"))
+    replies.flatten(native, f"{_NATIVE}.usage", reading.fields)
+    reading.reasoning_field = f"{_NATIVE}.usage.output_tokens_details.thinking_tokens"
     try:
-        reading.usage = _usage(reading, raw, word(mapping(metadata.get("serviceTier")).get("type")))
+        thought = count(mapping(native.get("output_tokens_details")).get("thinking_tokens"))
+        tier = word(mapping(metadata.get("serviceTier")).get("type"))
+        reading.usage = _usage(reading, raw, tier, thought)
     except replies.BrokenCount:
         reading.usage = None
     reading.final = True
@@ -158,8 +165,9 @@ class _Stream:
             _take_block(seen, mapping(payload.get("delta") or payload.get("start")))
         elif kind == "messageStop":
             seen.stop_raw = [word(payload.get("stopReason"))]
+            self._metadata = {_NATIVE: payload.get(_NATIVE)}
         elif kind == "metadata":
-            self._metadata = payload
+            self._metadata = self._metadata | payload
             self.closed = True
 
     def reading(self) -> Reading:

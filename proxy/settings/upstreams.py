@@ -3,10 +3,18 @@
 import re
 from decimal import Decimal
 from difflib import get_close_matches
-from typing import Annotated, Any, Final, Literal
+from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import AfterValidator, Field, PlainValidator, SecretStr, field_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    PlainValidator,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 
+from proxy.settings.errors import Problem
 from proxy.settings.values import (
     ANY_CASE,
     Count,
@@ -97,6 +105,12 @@ class UpstreamSettings(Section):
         if discount >= 1:
             raise ValueError("must be below 1. For a tenth off, write 0.1 or 10%.")
         return discount
+
+    @model_validator(mode="after")
+    def _check_sign_in(self) -> Self:
+        if self.vendor == "vertex_ai" and self.api_key and "/openai" not in (self.base_url or ""):
+            raise Problem("is not how Vertex signs in. Use params.vertex_credentials.", "api_key")
+        return self
 
 
 class ModelSettings(Section):

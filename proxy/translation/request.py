@@ -9,7 +9,6 @@ from multidict import CIMultiDict
 
 from ledger.errors import BadRequest
 from ledger.records import Call
-from proxy.calls.exchange import ExchangeError
 from proxy.calls.offer import Outgoing
 from proxy.calls.order import Order
 from proxy.calls.upstreams import CREDENTIAL_HEADERS, Route, Upstream
@@ -154,8 +153,6 @@ def _access(upstream: Upstream) -> Json:
         access["api_key"] = "set-at-the-wire"
     elif key is not None and vendor == "bedrock":
         access["api_key"] = key.get_secret_value()
-    elif key is not None:
-        raise ExchangeError("has an api_key, but signs in with params.vertex_credentials")
     return access
 
 

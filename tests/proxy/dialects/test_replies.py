@@ -200,3 +200,14 @@ def test_readers_never_raise_and_never_lose_a_byte(pieces):
         assert encode(reading)
         for piece in pieces:
             assert encode(dialect.read(piece.removeprefix(b"data:"), 200))
+
+
+def test_converse_gives_claudes_reasoning_count_where_it_was_asked_for():
+    body = (
+        b'{"stopReason":"end_turn","usage":{"inputTokens":5,"outputTokens":90},'
+        b'"additionalModelResponseFields":{"usage":{"output_tokens_details":{"thinking_tokens":70}}}}'
+    )
+
+    reading = CONVERSE.read(body, 200)
+
+    assert reading.usage.reasoning_tokens == reading.fields[reading.reasoning_field] == 70
