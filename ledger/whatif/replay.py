@@ -18,7 +18,7 @@ from ledger.planning import Demand, Plan, Rows, Shortfall
 from ledger.policy import DEFAULT, STRENGTHS, Key, Policy
 from ledger.quantities import parse_dimension, parse_quantity
 from ledger.records import Call, Opening, Rule
-from ledger.steering import UNSTEERED, Choice, Steering, choose
+from ledger.steering import UNSTEERED, Choice, Steering, choose, share_used
 from ledger.stores.base import WIDTH
 from ledger.tasks import DEPTH_MAX, Task, ceilings_of, task_terms, tightest, type_of
 from ledger.whatif.recorded import Models, Recorded
