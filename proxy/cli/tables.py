@@ -4,6 +4,7 @@ Nothing printed through here is read as markup, and `safe` shows control charact
 so a task's name can neither restyle nor drive the terminal.
 """
 
+import codecs
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -22,15 +23,25 @@ PIPED_COLUMNS: Final = 160
 #: Tables show dollars to this many places. JSON is always exact.
 PLACES: Final = 4
 _NEVER_FOLDED: Final = 12
+#: For output that is not Unicode: a stand-in of the same width for each sign that we draw.
+_PLAIN: Final = dict(zip("│─┼→↓↑»·…≤█░", "|-+>v^>.:<#.", strict=True))
 
 Cell = RenderableType | int | None
+
+
+def _plainly(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    return "".join(_PLAIN.get(c, "?") for c in error.object[error.start : error.end]), error.end
+
+
+codecs.register_error("threebooks", _plainly)
 
 
 @cache
 def console(stderr: bool = False) -> Console:
     stream = sys.stderr if stderr else sys.stdout
     if hasattr(stream, "reconfigure"):
-        stream.reconfigure(errors="replace")
+        stream.reconfigure(errors="threebooks")
     sized = stream.isatty() or os.environ.get("COLUMNS", "").isdecimal()
     width = None if sized else PIPED_COLUMNS
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
