@@ -305,7 +305,7 @@ class Admission:
             budget, sent, gaps, steps = Budget(budget.asked), {}, (), ()
         else:
             gaps += attempt.gaps
-            if steps or plan.clamped_by:
+            if steps or plan.clamped_by or (demand.cap or 0) > (plan.cap or 0):
                 hold = replace(hold, saved_usd=self._saved(offer, task, task_type, hold))
             if task.retry:
                 gaps += (Gap("attempt_repeated", "verdict", "passed", "failed", "retry"),)

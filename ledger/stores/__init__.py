@@ -27,7 +27,7 @@ def open_store(
     if url is None:
         path = data_dir / SQLITE_FILE_NAME
     elif url.lower().startswith("sqlite:"):
-        path = _sqlite_path(url)
+        path = sqlite_path(url)
     else:
         # Importing redis takes time and memory that a SQLite user should not pay for.
         from ledger.stores.redis import RedisStore
@@ -47,7 +47,7 @@ def open_sqlite_file(path: Path | str, *, read_only: bool = False) -> Store:
     return SqliteStore(Path(path), timeout_seconds=60, sync="full", read_only=read_only)
 
 
-def _sqlite_path(url: str) -> Path:
+def sqlite_path(url: str) -> Path:
     path = url[len(_SQLITE_PREFIX) :].lstrip("/")
     if not url.lower().startswith(_SQLITE_PREFIX) or path in ("", ":memory:") or "?" in path:
         raise StoreError(

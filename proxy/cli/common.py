@@ -74,12 +74,12 @@ def with_ledger(settings: "Settings", work: Callable[["Ledger"], Awaitable[Resul
 
 def ledger_file(settings: "Settings") -> Path | None:
     """Where the store is, if it is SQLite. Raises StoreError for a bad URL, and opens nothing."""
-    from ledger.stores import SQLITE_FILE_NAME, _sqlite_path
+    from ledger.stores import SQLITE_FILE_NAME, sqlite_path
 
     if settings.store.url is None:
         return settings.data_dir / SQLITE_FILE_NAME
     url = settings.store.url.get_secret_value()
-    return _sqlite_path(url) if url.lower().startswith("sqlite:") else None
+    return sqlite_path(url) if url.lower().startswith("sqlite:") else None
 
 
 def require_ledger(settings: "Settings") -> None:
