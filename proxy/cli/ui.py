@@ -1,3 +1,79 @@
+"""`threebooks ui`."""
+
+from typing import TYPE_CHECKING, Annotated, Final
+from urllib.parse import quote
+
 import typer
 
+from ledger.errors import BadRequest
+from proxy.cli.common import Config, DataDir, settings_for_store
+
+if TYPE_CHECKING:
+    from proxy.settings import Settings
+
 app = typer.Typer()
+
+_TIMEOUT_SECONDS: Final = 5
+_LOOPBACK_OF: Final = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+@app.command()
+def ui(
+    url: Annotated[
+        str | None,
+        typer.Option(
+            "--url", metavar="URL", help="The daemon's address.", show_default="the config's"
+        ),
+    ] = None,
+    no_open: Annotated[
+        bool, typer.Option("--no-open", help="Print the link, with the admin token in it.")
+    ] = False,
+    config: Config = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Open the built-in page of a running daemon, signed in."""
+    import webbrowser
+
+    settings = settings_for_store(config, data_dir)
+    base = _own_address(settings) if url is None else _given_address(url)
+    link = f"{base}/ui#token={quote(_accepted_token(base, settings), safe='')}"
+    if no_open or not webbrowser.open(link):
+        print(link)
+    else:
+        print(f"Opened {base}/ui")
+
+
+def _own_address(settings: "Settings") -> str:
+    host = _LOOPBACK_OF.get(settings.host, settings.host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
+
+
+def _given_address(url: str) -> str:
+    if not url.lower().startswith(("http://", "https://")):
+        raise BadRequest("--url must be an address such as http://127.0.0.1:4100.", "url")
+    return url.partition("#")[0].rstrip("/").removesuffix("/ui").removesuffix("/v1")
+
+
+def _accepted_token(base: str, settings: "Settings") -> str:
+    """The admin token, once a daemon at `base` has taken it. Another server is not sent it."""
+    import httpx
+
+    from proxy.home import admin_token
+
+    advice = "Start one with `threebooks serve`, or name its address with --url."
+    try:
+        with httpx.Client(timeout=_TIMEOUT_SECONDS, trust_env=False) as client:
+            if "invalid_admin_token" not in client.get(f"{base}/ledger/glossary").text:
+                raise BadRequest(f"What answers at {base} is not a threebooks daemon. {advice}")
+            # A daemon makes its token as it starts, so one that is made now would be of no use.
+            if settings.admin_token is not None or (settings.data_dir / "admin_token").exists():
+                token = admin_token(settings)
+                headers = {b"Authorization": f"Bearer {token}".encode()}
+                if client.get(f"{base}/ledger/glossary", headers=headers).is_success:
+                    return token
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise BadRequest(f"No daemon answers at {base} ({error}). {advice}") from None
+    raise BadRequest(
+        f"The daemon at {base} has another admin token. Give `ui` the --config and --data-dir "
+        "that the daemon has, or set THREEBOOKS_ADMIN_TOKEN."
+    )

@@ -1,0 +1,186 @@
+// Chooses the view from the address, keeps it fresh, and says when it cannot.
+
+import { Failure, adoptToken, get, hasToken, setToken } from "./api.js";
+import { call } from "./calls.js";
+import { h, render } from "./dom.js";
+import { gaps } from "./gaps.js";
+import { overview } from "./overview.js";
+import { address, empty } from "./parts.js";
+import { review } from "./review.js";
+import { task } from "./task.js";
+import { tasks } from "./tasks.js";
+
+const REFRESH_SECONDS = 5;
+const NOTICE_SECONDS = 6;
+const PAUSED_COUNTED = 99;
+
+const VIEWS = new Map(Object.entries({ "": overview, tasks, task, call, gaps, review }));
+/** Each section's title, and the views that belong to it. */
+const SECTIONS = [
+  ["Overview", ""],
+  ["Tasks", "tasks", "task", "call"],
+  ["Gaps", "gaps"],
+  ["Review", "review"],
+];
+/** Failures that say nothing about what was asked for, and so leave the last figures standing. */
+const PASSING = ["unreachable", "store_unavailable", "try_again", "internal_error", "failed"];
+
+const part = (id) => document.getElementById(id);
+
+let latest = 0;
+let timer;
+let noticeTimer;
+let pausedCount = null;
+/** The address whose figures are on the page, and when they were read. */
+let standing = null;
+
+function place() {
+  const [, view = "", query] = location.hash.match(/^#\/([^?]*)\??(.*)$/) ?? [];
+  return {
+    view: VIEWS.has(view) ? view : "",
+    parameters: Object.fromEntries(new URLSearchParams(query)),
+  };
+}
+
+function drawNavigation() {
+  const { view } = place();
+  const link = ([title, ...views]) => {
+    if (views.includes(view)) document.title = `${title} · threebooks`;
+    const waiting =
+      title === "Review" && pausedCount && h("span.count", { title: "Paused tasks" }, pausedCount);
+    return h(
+      "a",
+      { href: address(views[0]), "aria-current": views.includes(view) && "page" },
+      title,
+      waiting,
+    );
+  };
+  render(part("navigation"), hasToken() && SECTIONS.map(link));
+}
+
+function drawConnection(failure) {
+  const since =
+    standing && ` These figures are from ${standing.at.toISOString().slice(11, 19)} UTC.`;
+  render(part("trouble"), failure && h("p", failure.message, since, " Trying again."));
+  part("view").classList.toggle("stale", Boolean(failure && standing));
+  render(
+    part("connection"),
+    hasToken() && [
+      h("span.pulse", { class: failure && "down" }, failure ? "Not live" : "Live"),
+      h("button.plain", { onclick: () => signOut() }, "Sign out"),
+    ],
+  );
+}
+
+function show(key, ...content) {
+  const view = part("view");
+  const arrived = view.dataset.key !== key;
+  render(view, h("div.view", { key }, content));
+  if (arrived && view.dataset.key) {
+    scrollTo(0, 0);
+    view.focus({ preventScroll: true });
+  }
+  view.dataset.key = key;
+}
+
+function signOut(problem) {
+  latest += 1;
+  standing = null;
+  setToken(null);
+  part("dialog").close();
+  drawNavigation();
+  drawConnection(null);
+  const onsubmit = (event) => {
+    event.preventDefault();
+    setToken(event.target.elements.token.value.trim());
+    refresh();
+  };
+  const input = { name: "token", type: "password", required: true, autocomplete: "off" };
+  show(
+    "sign in",
+    h(
+      "form.card.sign-in",
+      { onsubmit },
+      h("h1", "Open the books"),
+      h(
+        "p.muted",
+        "Run ",
+        h("code", "threebooks ui"),
+        " to arrive signed in, or paste the admin token. Unless the config sets it, it is in the file ",
+        h("code", "admin_token"),
+        " in the data directory.",
+      ),
+      h("label.field", h("span", "Admin token"), h("input", input)),
+      h("p.problem", { role: "alert" }, problem),
+      h("button.primary", "Sign in"),
+    ),
+  );
+  part("view").querySelector("input").focus();
+}
+
+function failed(failure, key) {
+  if (failure.code === "invalid_admin_token")
+    return signOut("The daemon did not accept that token.");
+  const passing = PASSING.includes(failure.code);
+  if (!passing || standing?.hash !== location.hash) {
+    standing = null;
+    const advice = passing ? "This page will fill in once the books can be read." : failure.message;
+    show(
+      key,
+      h(
+        "div.card",
+        { key: "failure" },
+        empty(passing ? "The books are out of reach" : "This cannot be shown", advice),
+      ),
+    );
+  }
+  drawConnection(passing ? failure : null);
+}
+
+async function refresh() {
+  clearTimeout(timer);
+  if (!hasToken()) return part("view").dataset.key === "sign in" || signOut();
+  const mine = ++latest;
+  const { view, parameters } = place();
+  // Another page or subject is drawn afresh. Another filter is not, so its control keeps the focus.
+  const key = JSON.stringify([
+    view,
+    parameters.name,
+    parameters.scope,
+    parameters.id,
+    parameters.cursor,
+  ]);
+  try {
+    const [content, paused] = await Promise.all([
+      VIEWS.get(view)(parameters),
+      get("tasks", { status: "paused", limit: PAUSED_COUNTED }),
+    ]);
+    if (mine !== latest) return;
+    pausedCount = paused.data.length ? `${paused.data.length}${paused.next ? "+" : ""}` : null;
+    standing = { hash: location.hash, at: new Date() };
+    show(key, content);
+    drawConnection(null);
+  } catch (error) {
+    if (mine !== latest) return;
+    if (!(error instanceof Failure)) console.error(error);
+    failed(error, key);
+  }
+  drawNavigation();
+  timer = setTimeout(() => document.hidden || refresh(), REFRESH_SECONDS * 1000);
+}
+
+function arrive() {
+  adoptToken();
+  drawNavigation();
+  refresh();
+}
+
+addEventListener("hashchange", arrive);
+document.addEventListener("visibilitychange", () => document.hidden || refresh());
+document.addEventListener("decided", ({ detail }) => {
+  render(part("notice"), h("p", detail));
+  clearTimeout(noticeTimer);
+  noticeTimer = setTimeout(() => render(part("notice")), NOTICE_SECONDS * 1000);
+  refresh();
+});
+arrive();

@@ -1,0 +1,212 @@
+// Calls, each with its three books side by side.
+
+import { get, glossary } from "./api.js";
+import { resolution } from "./decisions.js";
+import { h } from "./dom.js";
+import { UNKNOWN, count, counted, exactDollars, scalar, words } from "./format.js";
+import { difference, gapName } from "./gaps.js";
+import { badge, card, heading, money, moneyOf, name, taskLink, time } from "./parts.js";
+
+const NO_RECEIPT = {
+  held: "The call is in flight.",
+  refused: "The call was never sent.",
+  released: "The vendor generated nothing, so the call cost nothing.",
+};
+
+/** The control that says most: a number of tokens, else a level of effort, else the first. */
+function principal(fields) {
+  const entries = Object.entries(fields);
+  const found =
+    entries.find(([, value]) => Number.isInteger(value)) ??
+    entries.find(([path]) => /(effort|level)$/i.test(path)) ??
+    entries[0];
+  return found ? scalar(found[1]) : "not set";
+}
+
+function askedAndSent(call, book) {
+  const [asked, sent] = [principal(book.asked), principal(book.sent)];
+  return asked === sent || call.state === "refused" ? asked : `${asked} → ${sent}`;
+}
+
+function stateBadge(call) {
+  return call.state === "settled" && call.stop ? badge(call.stop) : badge(call.state);
+}
+
+/** A call that named no task is one of its own, which has no page. */
+export function taskOf({ task, scope, request_id: requestId, id }) {
+  return task === requestId || task === id ? h("span.muted", "no task") : taskLink(task, scope);
+}
+
+function summary(call) {
+  const { budget, limit, receipt } = call;
+  const cell = (title, main, note) =>
+    h("span.cell", { "data-title": title }, h("span", main), h("span.muted.small", note));
+  const sent = call.state !== "refused";
+  const metered = receipt && (receipt.input_tokens !== null || receipt.output_tokens !== null);
+  const reasoning =
+    receipt?.reasoning_tokens > 0 && `${count(receipt.reasoning_tokens)} reasoning tokens`;
+  const free = call.state === "released" || !sent;
+  return h(
+    "summary.call-row",
+    h(
+      "span.cell.lead",
+      h("span.strong", name(call.model_version ?? call.model)),
+      h("span.muted.small", time(call.started_at)),
+    ),
+    cell("Budget", askedAndSent(call, budget), reasoning),
+    cell("Limit", askedAndSent(call, limit), sent && ["hold ", money(limit.hold.usd)]),
+    metered
+      ? cell(
+          "Receipt",
+          money(receipt.usd),
+          `${count(receipt.input_tokens)} in · ${count(receipt.output_tokens)} out`,
+        )
+      : cell(
+          "Receipt",
+          free ? "none" : h("span.unknown", call.state === "held" ? "not yet" : UNKNOWN),
+        ),
+    h(
+      "span.cell.outcome",
+      stateBadge(call),
+      call.gaps.length > 0 && h("span.muted.small", counted(call.gaps.length, "gap")),
+    ),
+  );
+}
+
+function facts(title, pairs) {
+  const pair = ([term, value]) => h("div", h("dt", term), h("dd", value));
+  return [h("h4", title), pairs.length ? h("dl", pairs.map(pair)) : h("p.muted", "Nothing.")];
+}
+
+function fields(title, values) {
+  return facts(
+    title,
+    Object.entries(values).map(([path, value]) => [h("code", path), name(scalar(value))]),
+  );
+}
+
+function receiptBook({ receipt, state }) {
+  if (!receipt) return h("p.muted", NO_RECEIPT[state] ?? "The vendor gave no receipt.");
+  const rate = (line) => [
+    `${count(line.quantity)} ${words(line.class)}`,
+    `at $${line.usd_per_million} a million`,
+  ];
+  const reported = [
+    ["Input tokens", count(receipt.input_tokens)],
+    ["… read from cache", count(receipt.cache_read_tokens)],
+    ["… written to cache", count(receipt.cache_write_tokens)],
+    ["Output tokens", count(receipt.output_tokens)],
+    ["… reasoning", count(receipt.reasoning_tokens)],
+    ["Stop reason", name(receipt.stop_raw.map((raw) => raw ?? UNKNOWN).join(", ") || UNKNOWN)],
+    receipt.tools.length && ["Tools", name(receipt.tools.join(", "))],
+    receipt.error && ["Error", name(`${receipt.status} ${receipt.error}`)],
+  ];
+  return [
+    facts("Reported", reported.filter(Boolean)),
+    facts("Cost", [
+      ...receipt.lines.map(rate),
+      ["Total", h("span.strong", exactDollars(receipt.usd))],
+    ]),
+    h(
+      "details.more",
+      h("summary", "The vendor's own fields"),
+      fields("As reported", receipt.fields),
+    ),
+  ];
+}
+
+function books(call) {
+  const { budget, limit } = call;
+  const book = (title, about, ...body) =>
+    h("div.book", h("h3", title, " ", h("span.muted", about)), body);
+  const hold = [
+    ["Worst case", exactDollars(limit.hold.usd)],
+    ["Output tokens", count(limit.hold.output_tokens)],
+    ["Input bounded by", words(limit.hold.basis)],
+    ["Timeout", limit.timeout_seconds === null ? "none" : `${limit.timeout_seconds} s`],
+  ];
+  return h(
+    "div.books",
+    book(
+      "Budget",
+      "reasoning controls",
+      fields("Asked", budget.asked),
+      fields("Sent", budget.sent),
+      call.degraded.length > 0 && [h("h4", "Degraded"), h("p", name(call.degraded.join(", ")))],
+    ),
+    book(
+      "Limit",
+      "caps and the hold",
+      fields("Asked", limit.asked),
+      fields("Sent", limit.sent),
+      call.state !== "refused" && facts("Hold", hold),
+    ),
+    book("Receipt", "usage and cost", receiptBook(call)),
+  );
+}
+
+function particulars(call, terms) {
+  const gap = (each) =>
+    h(
+      "li",
+      h("span.strong", gapName(each)),
+      h(
+        "span",
+        terms.gap_kinds[each.kind]?.meaning,
+        h("div.muted", terms.causes[each.cause]?.meaning),
+      ),
+      h("span", difference(each, terms)),
+    );
+  const resolved = call.history.findLast((outcome) => outcome.state === "resolved");
+  return h(
+    "div.particulars",
+    call.refusal && h("p.callout", { key: "refusal" }, call.refusal.message),
+    books(call),
+    call.gaps.length > 0 && h("ul.call-gaps", call.gaps.map(gap)),
+    h(
+      "p.muted.small",
+      [
+        "Call ",
+        h("code", call.id),
+        ` · ${call.state} · attempt ${call.attempt} · `,
+        name(call.vendor),
+      ],
+      [" · asked for ", name(call.asked_model), " · counts for ", moneyOf(call.charge)],
+      resolved && [
+        " · resolved by ",
+        name(resolved.actor),
+        resolved.note && [": ", name(resolved.note)],
+      ],
+    ),
+  );
+}
+
+export function callList(calls, terms) {
+  const titles = ["Call", "Budget", "Limit", "Receipt", "Outcome"].map((title) => h("span", title));
+  return [
+    h("div.call-row.titles", { "aria-hidden": "true" }, titles),
+    calls.map((call) =>
+      h("details.call", { key: call.id }, summary(call), particulars(call, terms)),
+    ),
+  ];
+}
+
+export async function call({ id = "" }) {
+  const [found, terms] = await Promise.all([get(`calls/${encodeURIComponent(id)}`), glossary()]);
+  const about = [
+    taskOf(found),
+    " · key ",
+    name(found.scope),
+    " · ",
+    time(found.started_at),
+    " UTC",
+  ];
+  return [
+    heading(
+      ["Call to ", name(found.model_version ?? found.model), " ", stateBadge(found)],
+      about,
+      resolution(found),
+    ),
+    card("call", "The three books", null, particulars(found, terms)),
+  ];
+}

@@ -1,0 +1,103 @@
+// Ceilings as bars of what is spent, unconfirmed and held.
+
+import { h } from "./dom.js";
+import { capital, count, figure, largest, quantity, share, whole, words } from "./format.js";
+import { badge, legend, name } from "./parts.js";
+
+const PARTS = ["spent", "unconfirmed", "held"];
+const PERIODS = {
+  minute: "this minute",
+  hour: "this hour",
+  day: "today",
+  week: "this week",
+  month: "this month",
+};
+const NEAR = 0.8;
+
+export const ceilingLegend = () => legend(...PARTS);
+
+function measure(standing, dimension) {
+  const limit = whole(dimension, standing.ceiling[dimension]);
+  const [spent, unconfirmed, held] = PARTS.map((part) =>
+    whole(dimension, standing[part][dimension]),
+  );
+  const used = spent + unconfirmed;
+  return { limit, spent, unconfirmed, held, used, fullness: limit ? share(used, limit) : 1 };
+}
+
+/** The dimension of a ceiling that is nearest to running out, if it has any. */
+export function tightest(standing) {
+  const fullness = (dimension) => measure(standing, dimension).fullness;
+  return Object.keys(standing.ceiling).sort((one, other) => fullness(other) - fullness(one))[0];
+}
+
+export function bar(standing, dimension) {
+  const amounts = measure(standing, dimension);
+  const scale = largest([amounts.limit, amounts.used + amounts.held]);
+  const said = PARTS.map((part) => `${figure(dimension, amounts[part])} ${part}`).join(", ");
+  const label = `${said}, of ${quantity(dimension, amounts.limit)}`;
+  const piece = (part) =>
+    h("i", { key: part, class: part, "--share": share(amounts[part], scale) });
+  return h(
+    "div.bar",
+    { role: "img", "aria-label": label, title: label },
+    PARTS.filter((part) => amounts[part] > 0n).map(piece),
+  );
+}
+
+export function accountName(account) {
+  return account.kind === "ledger"
+    ? "Whole ledger"
+    : [`${capital(account.kind)} `, name(account.id)];
+}
+
+function terms(account) {
+  const until = account.until === "approval" ? "until approved" : "until a verdict";
+  return [PERIODS[account.per], account.until && until].filter(Boolean).join(", ");
+}
+
+function ceiling(account, dimension) {
+  const { limit, used, spent, unconfirmed, held, fullness } = measure(account, dimension);
+  const unpriced =
+    dimension === "usd" && account.spent.unpriced_calls + account.unconfirmed.unpriced_calls;
+  const details = [
+    `${figure(dimension, spent)} spent`,
+    unconfirmed > 0n && `${figure(dimension, unconfirmed)} unconfirmed`,
+    held > 0n && `${figure(dimension, held)} held`,
+    unpriced && `${count(unpriced)} unpriced`,
+  ];
+  const rest =
+    used > limit ? `${figure(dimension, used)} used` : `${figure(dimension, limit - used)} left`;
+  const tone = (fullness >= 1 && "bad") || (fullness >= NEAR && "warning");
+  return h(
+    "li.ceiling",
+    { key: JSON.stringify([account.kind, account.id, account.per, account.mode, dimension]) },
+    h(
+      "div.line",
+      h(
+        "span",
+        h("span.strong", accountName(account)),
+        " ",
+        h("span.muted", terms(account)),
+        " ",
+        account.mode !== "hard" && badge(words(account.mode)),
+      ),
+      h(
+        "span.figure",
+        h("span", { class: tone }, rest),
+        h("span.muted", ` of ${quantity(dimension, limit)}`),
+      ),
+    ),
+    bar(account, dimension),
+    h(
+      "div.details.muted.small",
+      details.filter(Boolean).map((detail) => h("span.figure", detail)),
+    ),
+  );
+}
+
+export function ceilingList(accounts) {
+  const each = (account) =>
+    Object.keys(account.ceiling).map((dimension) => ceiling(account, dimension));
+  return h("ul.ceilings", accounts.map(each));
+}

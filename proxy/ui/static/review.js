@@ -1,0 +1,99 @@
+// What waits for a person: paused tasks, and calls that ended with no receipt.
+
+import { get, glossary } from "./api.js";
+import { taskOf } from "./calls.js";
+import { decisions, resolution, whyPaused } from "./decisions.js";
+import { h } from "./dom.js";
+import { counted } from "./format.js";
+import {
+  address,
+  card,
+  empty,
+  heading,
+  moneyOf,
+  name,
+  pager,
+  table,
+  taskLink,
+  time,
+} from "./parts.js";
+import { taskKey } from "./tasks.js";
+
+const ROWS_A_PAGE = 25;
+
+const PAUSED = [
+  [
+    "Task",
+    (task) => [taskLink(task.id, task.scope), h("div.muted.small", "key ", name(task.scope))],
+    "wide",
+  ],
+  ["Why", whyPaused, "prose"],
+  [
+    "Spent",
+    (task) => [moneyOf(task.spent), h("div.muted.small", counted(task.spent.calls, "call"))],
+    "number",
+  ],
+  ["Decision", (task) => h("div.tools", decisions(task)), "number"],
+];
+
+export async function review(parameters) {
+  const [paused, calls, terms] = await Promise.all([
+    get("tasks", { status: "paused", cursor: parameters.tasks, limit: ROWS_A_PAGE }),
+    get("calls", {
+      state: "unconfirmed",
+      order: "desc",
+      cursor: parameters.cursor,
+      limit: ROWS_A_PAGE,
+    }),
+    glossary(),
+  ]);
+  const why = (call) => {
+    const cause = call.gaps.find((gap) => gap.kind === "receipt_missing")?.cause;
+    const unpriced = call.gaps.some((gap) => gap.kind === "unpriced") && terms.gap_kinds.unpriced;
+    const reason =
+      cause === "vendor"
+        ? "The vendor reported no usage."
+        : (terms.causes[cause] || unpriced).meaning;
+    return [reason, h("div.muted.small", terms.stops[call.stop]?.meaning)];
+  };
+  const unconfirmed = [
+    [
+      "Call",
+      (call) => [
+        h("a", { href: address("call", { id: call.id }) }, name(call.model)),
+        h("div.muted.small", time(call.started_at)),
+      ],
+      "wide",
+    ],
+    ["Task", taskOf],
+    ["Why", why, "prose"],
+    ["Counts for", (call) => moneyOf(call.charge), "number"],
+    ["Decision", resolution, "number"],
+  ];
+  const noTasks = empty(
+    "No task is waiting",
+    "To be asked when a task runs out, and not have it refused, set this on its type:",
+    "task_types:\n  default: {ceiling: {usd: 5}, on_exhausted: ask}",
+  );
+  const noCalls = empty(
+    "No unconfirmed calls",
+    "A call that ends with no receipt counts at its worst case, and waits here until you resolve it.",
+  );
+  return [
+    heading("Review", "What is waiting for a person to decide."),
+    card(
+      "paused",
+      "Paused tasks",
+      null,
+      paused.data.length ? table(PAUSED, paused.data, taskKey) : noTasks,
+      pager("review", parameters, paused.next, "tasks"),
+    ),
+    card(
+      "unconfirmed",
+      "Unconfirmed calls",
+      calls.data.length > 0 && "They count against ceilings until they are resolved.",
+      calls.data.length ? table(unconfirmed, calls.data, (call) => call.id) : noCalls,
+      pager("review", parameters, calls.next),
+    ),
+  ];
+}
