@@ -1,70 +1,25 @@
 """Decide on a call and take its hold: steer, plan, wait, and hold or refuse."""
 
-from typing import Final, NamedTuple, Protocol
+from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from ledger import changes, planning, refusals
-from ledger.amounts import AMOUNT_MAX, SECOND
+from ledger.amounts import SECOND
 from ledger.bookkeeper import Bookkeeper
 from ledger.errors import BadRequest
 from ledger.events import task_event
-from ledger.ids import new_id
-from ledger.planning import Demand, Plan, Rows, Shortfall
-from ledger.policy import DEFAULT, Policy, TaskType
+from ledger.keyring import KeysChanged, unusable
+from ledger.openings import Attempt, Offer, new_call
+from ledger.planning import Rows, Shortfall
+from ledger.policy import Key, Policy
 from ledger.positions import Claim, Position, Positions
-from ledger.records import Budget, Call, Gap, Hold, Limit, Opening, Outcome, Refusal
+from ledger.records import Call, Outcome, Refusal
 from ledger.spool import Waiting
-from ledger.steering import Choice, Steering, choose, steering
-from ledger.stores.base import EMPTY_ROW, NotApplied, StoreError, StoreUnavailable
-from ledger.tasks import Task, type_of
-from ledger.usage import Fields
-from ledger.waiting import Presence, Waiter, WaitingRoom
-
-_NO_HOLD: Final = Hold()
-
-
-class Draft(NamedTuple):
-    """The first two books of a request, as it would be sent."""
-
-    budget: Budget
-    limits_asked: Fields
-    limits_sent: Fields
-    gaps: tuple[Gap, ...] = ()
-    #: The degrade steps that apply to it, such as "effort=low".
-    steps: tuple[str, ...] = ()
-
-
-class Offer(Protocol):
-    """A request in the proxy's hands. The ledger sees its size and controls, never its text."""
-
-    api: str
-    #: The model that the caller named.
-    model: str
-
-    def demand(self, steering: Steering) -> Demand: ...
-
-    async def count_closely(self, steering: Steering) -> None:
-        """Make `demand` give a closer count of the input, or at least stop offering one."""
-
-    def draft(self, steering: Steering, cap: int | None) -> Draft:
-        """Shape the request with this cap. The last one drafted is the one to send."""
-
-
-class Attempt(Struct, frozen=True, gc=False):
-    """What the books should know about where a call comes from."""
-
-    request_id: str
-    presence: Presence
-    #: How long its caller will wait, if the caller has said.
-    patience_seconds: float | None = None
-    number: int = 1
-    first_id: str | None = None
-    method: str | None = None
-    gaps: tuple[Gap, ...] = ()
-    #: Whether its request can do without it, so that it is `Declined` rather than refused.
-    optional: bool = False
+from ledger.steering import Choice, choose
+from ledger.stores.base import EMPTY_ROW, Change, NotApplied, StoreError, StoreUnavailable
+from ledger.tasks import Task, TaskWrite, type_of
+from ledger.waiting import Waiter, WaitingRoom
 
 
 class Decision(NamedTuple):
@@ -147,6 +102,8 @@ class Admission:
                     raise CallerLeft
                 while admission.successor is not None:
                     admission = admission.successor
+                if _key_changed(claim.key, admission.policy, self._store.now()):
+                    raise KeysChanged
                 if decision := await admission._try(claim, offer, attempt, waiter, began):
                     return decision
         finally:
@@ -179,8 +136,14 @@ class Admission:
             refusal = self._pause(
                 position, refusals.for_shortfall(result, demand, policy, now), now
             )
+            paused = [link.task for link in position.chain if link.task.status == "paused"]
+            if paused and type_of(paused[0], policy).ask_wait_seconds and not attempt.optional:
+                # The call waits for the answer, so only the pause is booked now.
+                write = _pausing(position, refusal, now)
+                await self._store.apply(Change(puts=write.puts, marks=write.marks))
+                return None
         elif obstacle := planning.obstacle(rules, result.hold.amounts, rows, now):
-            if obstacle.rule.ceiling.per == "minute":
+            if planning.is_over_rate(obstacle, rows, now):
                 refusal = refusals.for_rate(obstacle, policy, now)
             else:
                 blocking = obstacle.rule.account
@@ -197,11 +160,7 @@ class Admission:
                 await waiter.sleep(left, room.is_head(waiter), attempt.presence)
                 return None
             refusal = refusal or refusals.for_wait(blocking, now - began, full)
-        decision = await self._enter(position, offer, attempt, choice, refusal, now, began)
-        paused = decision and not stopped and [t for t in decision.tasks if t.status == "paused"]
-        if paused and type_of(paused[0], policy).ask_wait_seconds:
-            return None
-        return decision
+        return await self._enter(position, offer, attempt, choice, refusal, now, began)
 
     def _choose(self, position: Position, offer: Offer, now: int) -> Choice:
         rules, rows = position.terms.rules, position.rows
@@ -233,15 +192,15 @@ class Admission:
         began: int,
     ) -> Decision | None:
         """Write the call, held or refused, unless the store has moved on from `position`."""
-        call = self._call(position, offer, attempt, choice, refusal, now, began)
-        opening, write = call.opening, position.write()
-        bounds = (
-            [] if refusal else planning.bounds(opening.limit.ceilings, opening.limit.hold.amounts)
-        )
+        if refusal and attempt.optional:
+            raise Declined(refusal)
+        call = new_call(self.policy, position, offer, attempt, choice, refusal, now, began)
+        opening = call.opening
         if refusal:
-            for _, stored, task in position.chain:
-                if task.status == "paused" and (stored is None or stored.status != "paused"):
-                    task_event(write, task, "paused", "threebooks", now, note=refusal.message)
+            write, bounds = _pausing(position, refusal, now), []
+        else:
+            write = position.write()
+            bounds = planning.bounds(opening.limit.ceilings, opening.limit.hold.amounts)
         tasks = tuple([link.task for link in position.chain])
         lease = now + int(self.policy.lease_seconds * SECOND)
         try:
@@ -272,7 +231,9 @@ class Admission:
             refusal = refusals.for_stopped(stopped[0])
         elif isinstance(choice.result, Shortfall):
             refusal = refusals.for_shortfall(choice.result, choice.demand, self.policy, now)
-        call = self._call(position, offer, attempt, choice, refusal, now, now)
+        if refusal and attempt.optional:
+            raise Declined(refusal)
+        call = new_call(self.policy, position, offer, attempt, choice, refusal, now, now)
         tasks = tuple(link.task for link in position.chain)
         waiting = Waiting(call.opening, call.outcomes[0] if refusal else None, tasks)
         if self._books.spool.full:
@@ -282,77 +243,22 @@ class Admission:
             self._books.live.add(call.id)
         return Decision(call, tasks, {})
 
-    def _call(
-        self,
-        position: Position,
-        offer: Offer,
-        attempt: Attempt,
-        choice: Choice,
-        refusal: Refusal | None,
-        now: int,
-        began: int,
-    ) -> Call:
-        if refusal is not None and attempt.optional:
-            raise Declined(refusal)
-        task, policy = position.task, self.policy
-        task_type, rules = type_of(task, policy), position.terms.rules
-        steered, demand, plan, _ = choice
-        if refusal is not None or isinstance(plan, Shortfall):
-            plan = Plan(demand.cap, _NO_HOLD, demand.timeout_seconds)
-        budget, asked, sent, gaps, steps = offer.draft(steered, plan.cap)
-        hold = plan.hold
-        if refusal is not None:
-            budget, sent, gaps, steps = Budget(budget.asked), {}, (), ()
-        else:
-            gaps += attempt.gaps
-            if steps or plan.clamped_by or (demand.cap or 0) > (plan.cap or 0):
-                hold = replace(hold, saved_usd=self._saved(offer, task, task_type, hold))
-            if task.retry:
-                gaps += (Gap("attempt_repeated", "verdict", "passed", "failed", "retry"),)
-                position.chain[0] = position.chain[0]._replace(task=replace(task, retry=False))
-        limit = Limit(
-            asked,
-            sent,
-            plan.cap,
-            demand.choices,
-            plan.default_cap,
-            task_type.per_call.reasoning_tokens,
-            plan.timeout_seconds,
-            rules,
-            hold,
-            planning.shadows(demand, rules, position.rows, now, task_type.per_call, policy),
-        )
-        opening = Opening(
-            new_id(now),
-            attempt.request_id,
-            task.scope,
-            task.name,
-            now,
-            offer.api,
-            demand.vendor,
-            demand.model,
-            budget,
-            limit,
-            position.terms.accounts,
-            task.type or DEFAULT,
-            task.lone,
-            attempt.number,
-            attempt.first_id,
-            None if offer.model == demand.model else offer.model,
-            steps,
-            attempt.method,
-            now - began,
-            gaps,
-        )
-        return Call(opening, () if refusal is None else (Outcome("refused", now, refusal=refusal),))
 
-    def _saved(self, offer: Offer, task: Task, task_type: TaskType, hold: Hold) -> int:
-        """How much dearer the call could have been with no degrade step and no clamp."""
-        demand = offer.demand(steering(task_type, task.raised, 0))
-        cap = self.policy.default_output_tokens if demand.cap is None else demand.cap
-        return min(
-            max(0, planning.worst_case(demand, cap).amounts.usd - hold.amounts.usd), AMOUNT_MAX
-        )
+def _pausing(position: Position, refusal: Refusal, now: int) -> TaskWrite:
+    """The write of a position, with an event for a task that this refusal has just paused."""
+    write = position.write()
+    for _, stored, task in position.chain:
+        if task.status == "paused" and (stored is None or stored.status != "paused"):
+            task_event(write, task, "paused", "threebooks", now, note=refusal.message)
+    return write
+
+
+def _key_changed(key: Key | None, policy: Policy, now: int) -> bool:
+    """Whether a reload or the clock has overtaken a waiting call's key."""
+    if key is None:
+        return bool(policy.keys)
+    from_config = key.created_at is None
+    return (from_config and policy.keys.get(key.name) != key) or unusable(key, now) is not None
 
 
 def _needs_reading(position: Position, policy: Policy) -> bool:

@@ -48,9 +48,9 @@ def against_receipt(
     budget: Budget, limit: Limit, reading: Reading, receipt: Receipt, charge: Amounts, model: str
 ) -> list[Gap]:
     """The gaps of a call whose usage is known."""
-    gaps = _budget_gaps(budget, reading, receipt) if budget.sent else []
+    gaps = _budget_gaps(budget, limit.choices, receipt) if budget.sent else []
     if receipt.stop == "truncated":
-        gaps += _truncation_gaps(limit, reading, receipt)
+        gaps += truncation_gaps(limit, reading, receipt)
     gaps += _excess_gaps(limit, reading, receipt, charge)
     for path, expected, observed in reading.inconsistencies:
         gaps.append(_sized("receipt_inconsistent", path, expected, observed, "vendor"))
@@ -92,7 +92,7 @@ def _control(budget: Budget) -> tuple[str, Scalar]:
     return next(iter(budget.sent.items()))
 
 
-def _budget_gaps(budget: Budget, reading: Reading, receipt: Receipt) -> list[Gap]:
+def _budget_gaps(budget: Budget, choices: int, receipt: Receipt) -> list[Gap]:
     path, value = _control(budget)
     count = receipt.reasoning_tokens
     if budget.reasoning is False and count:
@@ -103,8 +103,8 @@ def _budget_gaps(budget: Budget, reading: Reading, receipt: Receipt) -> list[Gap
         return [Gap("budget_unverifiable", path, value, None, "vendor")]
     if count == 0:
         return [_sized("budget_ignored", path, value, 0, "vendor")]
-    if budget.tokens is not None and 0 < budget.tokens < count:
-        return [_sized("budget_exceeded", path, budget.tokens, count, "vendor")]
+    if budget.tokens is not None and 0 < (most := budget.tokens * choices) < count:
+        return [_sized("budget_exceeded", path, most, count, "vendor")]
     return []
 
 
@@ -113,7 +113,7 @@ def _cap_field(limit: Limit, reading: Reading) -> str:
     return next(named, reading.output_field)
 
 
-def _truncation_gaps(limit: Limit, reading: Reading, receipt: Receipt) -> list[Gap]:
+def truncation_gaps(limit: Limit, reading: Reading, receipt: Receipt) -> list[Gap]:
     path = _cap_field(limit, reading)
     ours = limit.default_cap or limit.cap not in (None, *limit.asked.values())
     cause = "ceiling" if ours else "vendor"
@@ -127,13 +127,16 @@ def _truncation_gaps(limit: Limit, reading: Reading, receipt: Receipt) -> list[G
 
 def _excess_gaps(limit: Limit, reading: Reading, receipt: Receipt, charge: Amounts) -> list[Gap]:
     gaps = []
-    if limit.cap is not None and charge.output_tokens > (most := limit.cap * limit.choices):
+    # The hold has counted any prediction, which is billed beyond the cap.
+    most = max((limit.cap or 0) * limit.choices, limit.hold.amounts.output_tokens)
+    if limit.cap is not None and charge.output_tokens > most:
         path = _cap_field(limit, reading)
         gaps.append(_sized("limit_exceeded", path, most, charge.output_tokens, "vendor"))
     reasoning = receipt.reasoning_tokens
-    if limit.reasoning_cap is not None and reasoning and reasoning > limit.reasoning_cap:
-        path = reading.reasoning_field
-        gaps.append(_sized("limit_exceeded", path, limit.reasoning_cap, reasoning, "vendor"))
+    if limit.reasoning_cap is not None and reasoning:
+        path, most = reading.reasoning_field, limit.reasoning_cap * limit.choices
+        if reasoning > most:
+            gaps.append(_sized("limit_exceeded", path, most, reasoning, "vendor"))
     if not limit.hold.bounded:
         return gaps
     held = limit.hold.amounts

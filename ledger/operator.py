@@ -76,7 +76,9 @@ async def set_ceiling(
         merged = {**task.granted, **changes}
         granted = {dimension: limit for dimension, limit in merged.items() if limit is not None}
         changed = replace(task, granted=granted, granted_mode=mode or task.granted_mode)
-        return _resumed(task, changed, policy)
+        resumed, details = _resumed(task, changed, policy)
+        # Only an approval undoes a denial.
+        return changed if task.status == "denied" else resumed, details
 
     return await edit_task(store, scope, name, edit, "ceiling_changed", actor, create=True)
 

@@ -158,6 +158,8 @@ def _unconfirmed(
     found = [gaps.missing_receipt(charge, "disconnect" if stop == "aborted" else "vendor")]
     if stop == "unknown" and ending.reading is not None:
         found.append(gaps.unknown_stop(ending.reading))
+    elif stop == "truncated" and ending.reading is not None and receipt is not None:
+        found += gaps.truncation_gaps(ending.limit or opening.limit, ending.reading, receipt)
     version = ending.reading.model_version if ending.reading else None
     return _outcome(
         Outcome("unconfirmed", now, charge, stop, version, receipt, tuple(found)), ending

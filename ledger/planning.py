@@ -22,6 +22,8 @@ _HARD_SLOTS: Final = {
 _SOFT_SLOTS: Final = {name: (SPENT + at, UNCONFIRMED + at) for name, at in OFFSET.items()}
 #: A call with no cap goes out unchanged if this many of the model's longest answers would fit.
 _UNCAPPED_ROOM: Final = 100
+#: What output counts for where nothing bounds it, should the call end with no receipt.
+_UNBOUNDED_STAND_IN: Final = 16_384
 #: Input is counted closely once its bound would take more than one part in this many.
 _CLOSE_COUNT_SHARE: Final = 10
 
@@ -104,18 +106,32 @@ def plan(
         cap = min(cap, per_call.output_tokens)
 
     clamped_by = None
-    if cap is not None and affordable is not None and tightest is not None and cap > affordable:
+    if cap is not None:
         least = policy.min_output_tokens
         least = min(cap, policy.min_reasoning_output_tokens if demand.reasoning_on else least)
-        left, rule = room[tightest]
-        if affordable < least:
-            return Shortfall(
-                rule, tightest, left, worst_case(demand, least).amounts[OFFSET[tightest]]
-            )
-        cap, clamped_by = affordable, (rule, tightest)
-    return Plan(
-        cap, worst_case(demand, cap), timeout, demand.cap is None and cap is not None, clamped_by
-    )
+        if affordable is not None and tightest is not None and cap > affordable:
+            left, rule = room[tightest]
+            if affordable < least:
+                needed = worst_case(demand, least).amounts[OFFSET[tightest]]
+                return Shortfall(rule, tightest, left, needed)
+            cap, clamped_by = affordable, (rule, tightest)
+        if cap != demand.cap:
+            # A cap of our own choosing must not need more of a rate than this minute has left.
+            affordable, _ = _affordable(demand, _this_minute(rules, rows, now))
+            cap = cap if affordable is None else min(cap, max(affordable, least))
+    default_cap = demand.cap is None and cap is not None
+    return Plan(cap, worst_case(demand, cap), timeout, default_cap, clamped_by)
+
+
+def _this_minute(rules: Sequence[Rule], rows: Rows, now: int) -> Room:
+    room: Room = {}
+    for rule in rules:
+        if rule.ceiling.per == "minute" and rule.ceiling.mode == "hard":
+            for dimension, limit in rule.ceiling.limits.items():
+                left = limit - used(rows[rule.account], dimension, now)
+                if dimension not in room or left < room[dimension][0]:
+                    room[dimension] = (left, rule)
+    return room
 
 
 def _room(demand: Demand, rules: Sequence[Rule], rows: Rows, now: int) -> Room | Shortfall:
@@ -175,7 +191,9 @@ def worst_case(demand: Demand, cap: int | None) -> Hold:
     if not demand.metered:
         return Hold(Amounts(calls=1, unpriced=1), "none", bounded=False)
     each = demand.model_max if cap is None else cap
-    output = (each or 0) * demand.choices + demand.extra_output_tokens
+    output = (
+        _UNBOUNDED_STAND_IN if each is None else each
+    ) * demand.choices + demand.extra_output_tokens
     quote = demand.quote
     amounts = Amounts(
         0 if quote is None else min(quote.usd(output), AMOUNT_MAX),
@@ -235,6 +253,13 @@ def obstacle(rules: Sequence[Rule], hold: Amounts, rows: Rows, now: int) -> Shor
     return None
 
 
+def is_over_rate(obstacle: Shortfall, rows: Rows, now: int) -> bool:
+    """Whether a per-minute ceiling is in the way, however the calls in flight turn out."""
+    ceiling, dimension = obstacle.rule.ceiling, obstacle.dimension
+    left = ceiling.limits[dimension] - used(rows[obstacle.rule.account], dimension, now)
+    return ceiling.per == "minute" and (dimension == "calls" or (obstacle.needed or 0) > left)
+
+
 def shadows(
     demand: Demand, rules: Sequence[Rule], rows: Rows, now: int, per_call: PerCall, policy: Policy
 ) -> tuple[Shadow, ...]:
@@ -250,7 +275,7 @@ def shadows(
         elif result.clamped_by:
             found.append(Shadow(rule.account, result.clamped_by[1], "clamp"))
         elif blocked := obstacle(as_hard, result.hold.amounts, rows, now):
-            rate = rule.ceiling.per == "minute"
+            rate = is_over_rate(blocked, rows, now)
             found.append(Shadow(rule.account, blocked.dimension, "refuse" if rate else "wait"))
     return tuple(found)
 

@@ -36,6 +36,7 @@ class CallFilter(NamedTuple):
     vendor: str | None = None
     #: Matches the model sent or the version served.
     model: str | None = None
+    model_version: str | None = None
     request_id: str | None = None
     with_gaps: bool = False
     since: int | None = None
@@ -51,6 +52,7 @@ class CallFilter(NamedTuple):
             and self.state in (None, call.state)
             and self.vendor in (None, opening.vendor)
             and (self.model is None or self.model in (opening.model, call.model_version))
+            and self.model_version in (None, call.model_version)
             and self.request_id in (None, opening.request_id)
             and (not self.with_gaps or bool(call.gaps))
             and (self.where is None or self.where(call))

@@ -54,7 +54,7 @@ class Hold(Record, frozen=True):
     output_usd: int = 0
     #: How much more the call could have cost as asked, before degrade steps and clamping.
     saved_usd: int = 0
-    #: False where nothing bounds the output, so that the amounts are a floor.
+    #: False where nothing bounds the output, so that the amounts are only a stand-in.
     bounded: bool = True
     #: Whether output with no reasoning count is counted as reasoning.
     may_reason: bool = False

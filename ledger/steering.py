@@ -9,7 +9,7 @@ from msgspec import Struct
 from ledger.accounts import used
 from ledger.amounts import Dimension
 from ledger.planning import Demand, Plan, Rows, Shortfall, plan, wants_close_count
-from ledger.policy import Policy, TaskType
+from ledger.policy import Policy, Step, TaskType
 from ledger.records import Rule
 from ledger.tasks import Task, type_of
 
@@ -96,10 +96,19 @@ def choose(
         if (
             short is None
             or taken == len(task_type.degrade)
-            # No step lifts a checkpoint, or gives back a turn or a second.
-            or short[0].until is not None
-            or short[1] in ("calls", "seconds")
+            or not _calls_for(task_type.degrade[taken], result, *short)
             or wants_close_count(demand, rules, rows, now)
         ):
             return Choice(steered, demand, result, forced_by)
         taken, forced_by = taken + 1, short
+
+
+def _calls_for(step: Step, result: Plan | Shortfall, rule: Rule, dimension: Dimension) -> bool:
+    """Whether not fitting under this rule is a reason to take a step early."""
+    # No step lifts a checkpoint, eases a rate, or gives back a turn or a second.
+    if rule.until or rule.ceiling.per == "minute" or dimension in ("calls", "seconds"):
+        return False
+    if isinstance(result, Shortfall):
+        return result.needed is not None
+    # If only our own default cap does not fit, a cheaper model helps, but it is no time to finish.
+    return not result.default_cap or (dimension == "usd" and not step.wrap_up)

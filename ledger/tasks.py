@@ -127,9 +127,14 @@ def ceilings_of(task: Task, task_type: TaskType) -> tuple[Ceiling, ...]:
             result.append(replace(ceiling, limits=limits))
     by_mode: dict[Mode, dict[Dimension, int]] = {}
     for dimension, limit in task.granted.items():
-        # Raising a soft ceiling leaves it soft. Anything else that an operator sets is hard.
-        modes = {c.mode for c in ceilings if not c.per and dimension in c.limits} - {"shadow"}
-        mode = task.granted_mode or ("soft" if modes == {"soft"} else "hard")
+        # Raising a type's soft ceiling leaves it soft. A caller's `mode=soft` has no such say.
+        modes = {
+            each.mode
+            for each in ceilings
+            if not each.per and dimension in each.limits
+            if each is not task.asked or each.mode == "hard"
+        }
+        mode = task.granted_mode or ("soft" if modes - {"shadow"} == {"soft"} else "hard")
         by_mode.setdefault(mode, {})[dimension] = limit
     return (*result, *(Ceiling(limits, mode) for mode, limits in by_mode.items()))
 

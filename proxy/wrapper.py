@@ -94,7 +94,7 @@ async def own_daemon(settings: Settings) -> AsyncIterator[str]:
 
 
 def environment(url: str, task: str, secret: str | None) -> dict[str, str]:
-    base = f"{url}/t/{quote(task, safe='')}"
+    base = f"{url}/t/{quote(task, safe='')}/only"
     variables = {**os.environ, "ANTHROPIC_BASE_URL": base}
     variables["OPENAI_BASE_URL"] = variables["OPENAI_API_BASE"] = f"{base}/v1"
     variables.pop("THREEBOOKS_ADMIN_TOKEN", None)

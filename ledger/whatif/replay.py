@@ -145,7 +145,7 @@ class Replay:
                 self.let_through += 1
                 return None
             blocked = planning.obstacle(rules, result.hold.amounts, rows, now)
-            if blocked and blocked.rule.ceiling.per == "minute":
+            if blocked and planning.is_over_rate(blocked, rows, now):
                 # Its caller is taken to have come back in a minute that had room.
                 _note(run, "rate_limited", call, blocked.rule.account, blocked.dimension, "429")
                 rules = tuple(rule for rule in rules if rule.ceiling.per != "minute")

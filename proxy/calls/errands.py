@@ -2,10 +2,11 @@
 
 from msgspec.structs import replace
 
-from ledger.admission import Attempt, Decision, Draft
+from ledger.admission import Decision
 from ledger.amounts import NOTHING
 from ledger.ids import new_id
 from ledger.ledger import Ledger
+from ledger.openings import Attempt, Draft
 from ledger.outcomes import Ending, Tariff, conclude
 from ledger.planning import Demand
 from ledger.policy import DEFAULT

@@ -3,16 +3,17 @@
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from ledger.admission import Draft
 from ledger.errors import BadRequest
 from ledger.gaps import changed_fields
+from ledger.openings import Draft
 from ledger.planning import Demand
 from ledger.records import Gap
 from ledger.steering import UNSTEERED, Steering
 from proxy.calls.counting import FRAMING_TOKENS, Count, Counter
 from proxy.calls.order import Order
 from proxy.calls.steer import STEERABLE, steer, usual_level
-from proxy.calls.upstreams import Route, Router
+from proxy.calls.upstreams import CREDENTIAL_HEADERS, Route, Router
+from proxy.dialects import effort
 from proxy.dialects.base import Ask, Json
 from proxy.settings import AllowanceSettings
 
@@ -50,7 +51,7 @@ def _cache_writes(raw: bytes, params: Json) -> set[str]:
 
 
 class RequestOffer:
-    """Implements `ledger.admission.Offer` for one attempt at one model."""
+    """Implements `ledger.openings.Offer` for one attempt at one model."""
 
     __slots__ = (
         "_allowances",
@@ -103,6 +104,8 @@ class RequestOffer:
         searches = self._allowances.searches if ask.searches is None else ask.searches
         _, discount, region = upstream.tariff
         reasoning = ask.budget.reasoning
+        if reasoning is False and card.reasons and "none" not in effort.levels(card):
+            reasoning = None  # This model cannot be told not to.
         features = ask.features
         if translated:
             features |= _cache_writes(self._order.raw, upstream.settings.params)
@@ -125,7 +128,7 @@ class RequestOffer:
 
     async def count_closely(self, steering: Steering) -> None:
         shape = self._shape(steering)
-        count = await self._counter.count(self._order, shape.route, shape.body)
+        count = await self._counter.count(self.order_for(shape.route), shape.route, shape.body)
         self._counts[shape.route.model] = count
 
     def draft(self, steering: Steering, cap: int | None) -> Draft:
@@ -154,6 +157,17 @@ class RequestOffer:
             body = order.dialect.with_stream_usage(body, shape.route.upstream.vendor)
         data = order.raw if body is order.body else json.encode(body)
         return Outgoing(shape.route, body, data, stream, body is not drafted)
+
+    def order_for(self, route: Route) -> Order:
+        """The order, less the caller's own vendor key if it is going to another vendor."""
+        order, used = self._order, route.upstream
+        asked = self._router.route(self.api, self.model).upstream
+        if used is asked or (used.vendor, used.base_url) == (asked.vendor, asked.base_url):
+            return order
+        headers = order.headers.copy()
+        for name in CREDENTIAL_HEADERS:
+            headers.popall(name, None)
+        return replace(order, headers=headers)
 
     def _shape(self, steering: Steering) -> Shape:
         shape = self._shapes.get(steering)

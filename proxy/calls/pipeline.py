@@ -13,9 +13,10 @@ from msgspec import json
 from msgspec.structs import replace
 from multidict import CIMultiDict
 
-from ledger.admission import Attempt, CallerLeft, Decision, Declined
+from ledger.admission import CallerLeft, Decision, Declined
 from ledger.amounts import SECOND
 from ledger.ledger import Ledger
+from ledger.openings import Attempt
 from ledger.outcomes import Ending, conclude
 from ledger.planning import Rows
 from ledger.records import Call, Gap, Limit, Outcome
@@ -114,6 +115,8 @@ class Pipeline:
             if order.presence.gone:
                 raise CallerLeft
             outgoing = offer.outgoing()
+            if isinstance(offer, RequestOffer):
+                order = offer.order_for(outgoing.route)
             exchange = await self._exchange(order, outgoing, held.call)
         except BaseException:
             unsent = Outcome("released", self.ledger.store.now(), stop="aborted")

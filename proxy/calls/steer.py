@@ -21,13 +21,14 @@ class Steered(NamedTuple):
     gaps: tuple[Gap, ...] = ()
 
 
-def usual_level(card: ModelCard) -> str:
+def usual_level(card: ModelCard, switched_on: bool = False) -> str:
     """The level at which a model runs when the request names none."""
     listed = card.facts.get("default_reasoning_effort")
-    if isinstance(listed, str) and listed in EFFORTS:
+    if isinstance(listed, str) and listed in EFFORTS and not (switched_on and listed == "none"):
         return listed
-    thinks_unasked = "claude" not in card.model or card.facts.get("thinking_always_on")
-    return "medium" if card.reasons and thinks_unasked else "none"
+    if "claude" in card.model:
+        return "high" if switched_on or card.facts.get("thinking_always_on") else "none"
+    return "medium" if card.reasons or switched_on else "none"
 
 
 def steer(
@@ -74,9 +75,11 @@ def _level(
     cause = "translation"
     governed = moved or steering.effort_default or steering.effort_max or steering.effort
     level = asked if governed else None
-    if not budget.asked and steering.effort_default:
+    # A switch alone, such as adaptive thinking, leaves the level to the model.
+    unnamed = asked is None and budget.effort is None
+    if unnamed and steering.effort_default:
         level, kind = steering.effort_default, None
-    usual = usual_level(card) if not budget.asked else "medium"
+    usual = usual_level(card, bool(budget.reasoning))
     if steering.raised:
         start = asked or level or usual
         higher = [each for each in effort.levels(card) or EFFORTS if _rank(each) > _rank(start)]

@@ -7,7 +7,6 @@ from random import Random
 from typing import Final, NamedTuple
 
 from ledger import verdicts
-from ledger.admission import Attempt, Draft
 from ledger.amounts import SECOND
 from ledger.bills.csv_files import Spelling
 from ledger.bills.merging import Selection, merge
@@ -16,6 +15,7 @@ from ledger.bills.reconcile import Tolerance, reconcile
 from ledger.bills.results import save
 from ledger.ids import new_id
 from ledger.ledger import Ledger
+from ledger.openings import Attempt, Draft
 from ledger.outcomes import Ending, Tariff, conclude
 from ledger.planning import Demand
 from ledger.policy import EFFORTS

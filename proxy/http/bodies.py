@@ -1,7 +1,7 @@
 """Read a request's JSON, or say clearly what is wrong with it."""
 
 import asyncio
-from decimal import Decimal
+from decimal import Decimal, InvalidOperation
 from typing import Any, Final, TypeVar
 
 from aiohttp import web
@@ -65,6 +65,8 @@ async def read_as(request: web.Request, shape: type[Shape]) -> Shape:
     try:
         # Money is never a float.
         return json.Decoder(shape, float_hook=Decimal).decode(raw)
+    except InvalidOperation:
+        raise BadRequest("The body has a number that is out of range.", "body") from None
     except ValidationError as error:
         problem, _, path = str(error).partition(" - at `$.")
         field = path.rstrip("`") or "body"

@@ -22,7 +22,7 @@ from proxy.http.guard import Caller, Headers, secret_in
 from proxy.settings import Settings
 
 _PATH: Final = re.compile(
-    r"(?:/t/(?P<task>[^/]*))?(?:/v1(?=/v1/|/openai/))?"
+    r"(?:/t/(?P<task>[^/]*)(?P<only>/only(?=/))?)?(?:/v1(?=/v1/|/openai/))?"
     r"(?:/openai(?:/deployments/(?P<deployment>[^/]+))?)?(?:/v1)?(?P<endpoint>/.*?)?/?"
 )
 _BAGGAGE: Final = re.compile(r"(?:^|,)\s*session\.id\s*=\s*([^,;\s]+)")
@@ -46,6 +46,8 @@ class Target(NamedTuple):
     task: str | None
     #: Azure's name for the model.
     deployment: str | None
+    #: Whether the path's task stands, whatever the task headers say.
+    only: bool = False
 
 
 @lru_cache(maxsize=1_024)
@@ -57,11 +59,11 @@ def target_of(raw_path: str) -> Target:
         None if part is None else unquote(part, errors="surrogateescape")
         for part in (found["task"], found["deployment"])
     )
-    return Target(found["endpoint"] or "/", task, deployment)
+    return Target(found["endpoint"] or "/", task, deployment, found["only"] is not None)
 
 
 def task_named(headers: Headers, target: Target, others: Sequence[str]) -> str | None:
-    if (name := headers.get("X-Task-Id")) is not None:
+    if not target.only and (name := headers.get("X-Task-Id")) is not None:
         return checked_name(name, "X-Task-Id")
     if target.task is not None:
         return checked_name(target.task, "the task in /t/{task}")
@@ -86,6 +88,9 @@ def claim_of(
     if task is None and settings.require_task:
         message = "This ledger needs a task: send X-Task-Id, or use the base URL /t/{task}/v1."
         raise BadRequest(message, "X-Task-Id", "task_required")
+    key, keyring = caller
+    if task is not None and target.only:
+        return Claim(task, key, keyring=keyring)
     task_type, parent = headers.get("X-Task-Type"), headers.get("X-Parent-Task-Id")
     if task_type is not None:
         checked_name(task_type, "X-Task-Type")
@@ -94,7 +99,6 @@ def claim_of(
     ceiling = None
     if "X-Task-Ceiling" in headers:
         ceiling = parse_ceiling(", ".join(headers.getall("X-Task-Ceiling")))
-    key, keyring = caller
     return Claim(task or request_id, key, task is None, task_type, parent, ceiling, keyring)
 
 

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Awaitable, Callable
+from time import monotonic
 from typing import Final
 
 from aiohttp import web
 from msgspec import json
+from msgspec.structs import replace
 
 from ledger.errors import BadRequest, NotFound
 from ledger.ids import new_id
@@ -40,7 +42,7 @@ _OWN: Final[dict[tuple[str, str], Handler]] = {
     ("POST", "/task/verdicts"): task_routes.post_verdict,
 }
 #: Only below such a prefix is an endpoint that we have never heard of taken for a vendor's.
-_is_versioned: Final = re.compile(r"(/t/[^/]*)?/(v1|openai)/").match
+_is_versioned: Final = re.compile(r"(/t/[^/]*(/only)?)?/(v1|openai)/").match
 
 
 async def handle(daemon: Daemon, request: web.Request) -> web.StreamResponse:
@@ -101,6 +103,7 @@ async def _relay(
 ) -> web.StreamResponse:
     raw = await read_body(request, daemon.settings.limits.max_body_bytes)
     responder = Responder(request, presence_of(request))
+    began, waited = monotonic(), 0.0
     while True:
         if other is not None:
             order = await other_routes.order_of(daemon, request, target, other, caller, raw)
@@ -108,11 +111,15 @@ async def _relay(
             order = _order(daemon, request, target, dialect, caller, raw)
             if dialect is RESPONSES:
                 await lookup_routes.check_previous(daemon, caller, order.body)
+        if waited:
+            patience = order.patience_seconds or daemon.settings.limits.max_wait_seconds
+            order = replace(order, patience_seconds=max(patience - waited, 0.001))
         try:
             if order.dialect is CHAT and methods.may_apply(daemon, order):
                 return await methods.respond(daemon, order, responder)
             return await responder.finish(await daemon.pipeline.run(order, responder))
         except KeysChanged:
+            waited = monotonic() - began
             await daemon.ledger.keys.refresh()
             caller = await daemon.caller(request.headers)
         except Exception as error:

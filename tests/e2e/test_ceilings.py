@@ -245,3 +245,21 @@ def test_type_and_parent_bind_at_the_first_call(daemon, first, second, code):
     response = daemon.chat(task, headers=second)
 
     assert (response.status_code, response.json()["error"]["code"]) == (400, code)
+
+
+def test_a_caller_cannot_soften_an_operators_ceiling(daemon, vendor):
+    daemon.admin("PUT", "/ledger/tasks/firm", json={"ceiling": {"output_tokens": 2000}})
+    vendor.answer(output_tokens=10**6)
+
+    daemon.chat("firm", "output_tokens=2000, mode=soft", max_tokens=9000)
+
+    assert vendor.seen[0].bill.output_tokens == 2000
+
+
+def test_output_that_nothing_bounded_and_nobody_counted_is_not_zero(daemon, vendor):
+    vendor.answer(omit_usage=True)
+
+    statuses = [daemon.chat("blind", headers={"X-Task-Type": "soft"}).status_code for _ in "ab"]
+
+    assert statuses == [200, 400]
+    assert daemon.task("blind")["unconfirmed"]["unpriced_calls"] == 1

@@ -11,7 +11,7 @@ import json, os, sys, urllib.error, urllib.request
 chat, messages = ("OPENAI_BASE_URL", "/chat/completions"), ("ANTHROPIC_BASE_URL", "/v1/messages")
 for variable, path in [messages, *[chat] * 9]:
     body = json.dumps({"model": "test-model", "messages": [], "max_tokens": 9}).encode()
-    headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+    headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"], "X-Task-Id": "its-own"}
     try:
         urllib.request.urlopen(urllib.request.Request(os.environ[variable] + path, body, headers))
     except urllib.error.HTTPError:

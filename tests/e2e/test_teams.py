@@ -97,6 +97,7 @@ def keyed(start_shared_daemon):
         "old": {"secret": "old", "expires": "2020-01-01"},
         "rated": {"secret": "rated", "ceiling": {"calls": 2, "per": "minute"}},
         "plain": {"secret": "plain"},
+        "tokens": {"secret": "tokens", "ceiling": {"total_tokens": 10_000, "per": "minute"}},
     }
     return start_shared_daemon(keys=keys, task_types={"report": {"ceiling": {"usd": 1}}})
 
@@ -150,3 +151,34 @@ def test_a_reload_raises_a_ceiling_and_a_bad_one_changes_nothing(start_daemon):
     assert [daemon.chat("t").status_code for _ in "ab"] == [200, 400]
     events = eventually(lambda: len(found := daemon.listing("/ledger/events")) == 2 and found)
     assert [event["ceilings"]["ledger"][0]["calls"] for event in events] == [1, 2]
+
+
+def test_uncapped_calls_share_a_rate_in_tokens(keyed):
+    assert {response.status_code for response in keyed.burst([{"key": "tokens"}] * 10)} == {200}
+
+
+def test_a_waiting_call_loses_a_key_that_leaves_the_config(start_daemon, vendor):
+    daemon = start_daemon(keys={"old": {"secret": "old"}})
+    call = {"key": "old", "task": "t", "ceiling": "output_tokens=1500", "max_tokens": 1000}
+    with vendor.gate() as gate:
+        burst = daemon.start_burst([call] * 3)
+        gate.wait_for(1)
+        daemon.rewrite_config(daemon.config | {"keys": None})
+        eventually(lambda: "The config was reloaded" in daemon.log())
+
+    assert sorted(response.status_code for response in burst.result()) == [200, 401, 401]
+
+
+def test_a_callers_vendor_key_does_not_follow_a_fallback_to_another_vendor(start_daemon, vendor):
+    upstreams = [
+        {"vendor": name, "base_url": f"{vendor.url}/v1", "models": [f"{name}-model"]}
+        for name in ("openai", "groq")
+    ]
+    daemon = start_daemon(
+        upstreams=upstreams, models={"openai-model": {"fallbacks": ["groq-model"]}}
+    )
+    vendor.answer(status=503)
+
+    daemon.chat(model="openai-model", key="theirs")
+
+    assert [seen.headers.get("Authorization") for seen in vendor.seen] == ["Bearer theirs", None]

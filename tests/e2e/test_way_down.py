@@ -100,6 +100,7 @@ def test_a_run_walks_down_the_whole_path_is_paused_approved_and_resumed(daemon, 
     events = daemon.listing("/ledger/events", task="run", scope="agent")
     assert [event["kind"] for event in events] == ["paused", "approved"]
     act(daemon, "run", "deny")
+    daemon.admin("PUT", "/ledger/tasks/run?scope=agent", json={"ceiling": {"calls": 99}})
     assert ask(daemon, "run", "report").json()["error"]["code"] == "task_denied"
 
 
@@ -189,3 +190,32 @@ def test_a_call_can_stay_open_while_a_person_decides(daemon, vendor):
     act(daemon, "patient", "approve", add={"calls": 1})
 
     assert waiting.result()[0].status_code == 200
+    assert [call["state"] for call in daemon.calls("patient", scope="agent")] == ["settled"] * 2
+
+
+def test_our_own_default_cap_is_no_reason_to_wrap_up(daemon, vendor):
+    ask(daemon, "uncapped", "report", ceiling="output_tokens=6000", tools=TOOLS)
+
+    assert [(s.model, s.cap, s.tools_allowed) for s in vendor.seen] == [("gpt-5", 6000, True)]
+
+
+def test_a_model_that_cannot_stop_reasoning_holds_reasoning_tokens(daemon, vendor):
+    ask(
+        daemon,
+        "o3",
+        "default",
+        ceiling="reasoning_tokens=5000",
+        model="o3",
+        reasoning_effort="none",
+    )
+
+    assert vendor.seen[0].cap == 5000
+
+
+def test_adaptive_thinking_with_no_level_gets_the_types_level(daemon, vendor):
+    body = {"model": "claude-opus-4-6", "max_tokens": 4096, "thinking": {"type": "adaptive"}}
+    body["messages"] = [{"role": "user", "content": "Hi"}]
+
+    daemon.post("/v1/messages", body, "adaptive", None, {"X-Task-Type": "graded"}, "agent")
+
+    assert vendor.seen[0].body["output_config"] == {"effort": "low"}

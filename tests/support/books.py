@@ -1,7 +1,7 @@
 """A ledger driven directly, with a clock that the test sets."""
 
-from ledger.admission import Attempt, Draft
 from ledger.ledger import Ledger
+from ledger.openings import Attempt, Draft
 from ledger.outcomes import Ending, Tariff, conclude
 from ledger.planning import Demand
 from ledger.positions import Claim

@@ -5,11 +5,11 @@ import random
 from contextlib import closing
 
 from ledger import operator, verdicts
-from ledger.admission import Attempt, Draft
 from ledger.amounts import SECOND, Amounts
 from ledger.history.audit import audit
 from ledger.ids import new_id, parse_time
 from ledger.ledger import Ledger
+from ledger.openings import Attempt, Draft
 from ledger.planning import Demand
 from ledger.policy import Ceiling, Policy
 from ledger.positions import Claim
