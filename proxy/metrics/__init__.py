@@ -23,7 +23,7 @@ from proxy.metrics.stored import store_gauges
 from proxy.metrics.table import Level, Table
 
 #: Set in a worker of several. Any other daemon has a table to itself.
-shared_table: Final[ContextVar[Table]] = ContextVar("shared_table")
+shared_table: Final[ContextVar[Table | None]] = ContextVar("shared_table", default=None)
 
 #: How far behind another worker's calls in flight and waiting can be.
 PUBLISH_SECONDS: Final = 0.25
@@ -31,7 +31,7 @@ _CONTENT_TYPE: Final = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def install(daemon: Daemon, app: web.Application) -> None:
-    exporter = _Exporter(daemon, shared_table.get(None) or Table(started_at=time.time()))
+    exporter = _Exporter(daemon, shared_table.get() or Table(started_at=time.time()))
     app.router.add_route("GET", "/metrics", exporter.handle)
     daemon.spawn(exporter.keep_publishing())
 

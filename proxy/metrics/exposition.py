@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import accumulate
 
-from prometheus_client import generate_latest
+from prometheus_client import generate_latest, utils
 from prometheus_client.metrics_core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -11,7 +11,6 @@ from prometheus_client.metrics_core import (
 )
 from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from proxy.metrics.catalogue import METRICS, PREFIX, Metric
 from proxy.metrics.gauges import HELP, Gauges
@@ -47,9 +46,13 @@ def _counter(metric: Metric, series: list[tuple[Labels, int]], cells: list[int])
     return family
 
 
+def _spell_float(value: float) -> str:
+    return utils.floatToGoString(value)  # type: ignore[no-untyped-call, no-any-return]
+
+
 def _histogram(metric: Metric, series: list[tuple[Labels, int]], cells: list[int]) -> Family:
     family = HistogramMetricFamily(PREFIX + metric.name, metric.help, labels=metric.labels)
-    edges = [*(floatToGoString(bound / metric.scale) for bound in metric.bounds), "+Inf"]
+    edges = [*(_spell_float(bound / metric.scale) for bound in metric.bounds), "+Inf"]
     for labels, cell in series:
         end = cell + len(edges)
         buckets = list(zip(edges, accumulate(cells[cell:end]), strict=True))
