@@ -86,8 +86,6 @@ def test_nothing_is_lost(setup, seed, vendor, start_daemons, tmp_path):
     faults = drive(traffic, daemons, sources, seed)
 
     eventually(lambda: at_rest(daemons), 60, 0.2)
-    for daemon in daemons:
-        daemon.process.terminate()
     assert [daemon.stop() for daemon in daemons] == [0, 0, 0]
     if archive.exists():
         # This also finishes any move that a fault interrupted.
