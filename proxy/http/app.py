@@ -7,7 +7,7 @@ from aiohttp import web
 
 from ledger.errors import NotFound
 from ledger.stores.base import StoreError
-from proxy import __version__, alerts, metrics, retention, ui
+from proxy import __version__, alerts, metrics, openapi, retention, ui
 from proxy.daemon import Daemon
 from proxy.dialects import CHAT
 from proxy.http import (  # noqa: F401
@@ -25,7 +25,7 @@ def build_app(daemon: Daemon) -> web.Application:
     add = app.router.add_route
     add("GET", "/healthz", _healthz)
     add("GET", "/readyz", partial(_readyz, daemon))
-    for part in (metrics, alerts, retention, ui):
+    for part in (metrics, alerts, retention, ui, openapi):
         part.install(daemon, app)
     daemon.spawn(daemon.pipeline.background.run())
     for method, path, handler in ledger_routes.ROUTES:

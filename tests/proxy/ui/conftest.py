@@ -1,0 +1,53 @@
+"""Headless Chromium, in which any console error or outside request fails the test."""
+
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+OFFLINE = [
+    "--disable-background-networking",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+expect.set_options(timeout=20_000)
+
+
+# Playwright keeps an event loop running in this thread, so it must end before any async test.
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if program is None:
+        (pytest.fail if os.environ.get("REQUIRE_TOOLS") else pytest.skip)("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=OFFLINE)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a link. `expected` is part of the console errors that the test means to cause."""
+    errors, outside = [], []
+
+    def open_link(link, expected=None):
+        origin = link.partition("/ui")[0] + "/"
+
+        def logged(message):
+            if message.type in ("error", "warning") and not (expected and expected in message.text):
+                errors.append(message.text)
+
+        page = context.new_page()
+        page.on("console", logged)
+        page.on("pageerror", lambda error: errors.append(str(error)))
+        page.on("request", lambda sent: sent.url.startswith(origin) or outside.append(sent.url))
+        page.goto(link)
+        return page
+
+    with browser.new_context() as context:
+        # So that a test can skip to the next refresh.
+        context.clock.install()
+        yield open_link
+    assert (errors, outside) == ([], [])

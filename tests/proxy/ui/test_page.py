@@ -1,0 +1,262 @@
+"""The built-in page in a real browser, on a real daemon."""
+
+import re
+from urllib.parse import quote
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.redis_servers import RedisServer
+from tests.support.running_demo import running_demo
+
+TOKEN = "a+token/with=odd&characters%41-0123456789"
+HOSTILE = "<img src=x onerror=alert(1)>\"'&#/?%2F{a}"
+ASKING = {"X-Task-Type": "asking"}
+NETWORK_ERROR = "Failed to load resource"
+
+
+@pytest.fixture(scope="module")
+def daemon(start_shared_daemon):
+    task_types = {"asking": {"ceiling": {"calls": 1}, "on_exhausted": "ask"}}
+    return start_shared_daemon(admin_token=TOKEN, task_types=task_types)
+
+
+def link(daemon):
+    return f"{daemon.url}/ui#token={quote(daemon.admin_token, safe='')}"
+
+
+def go(page, section):
+    page.get_by_label("Sections").get_by_role("link", name=section).click()
+    expect(page.locator("h1")).to_have_text(section)
+
+
+def find(page, task):
+    go(page, "Tasks")
+    page.get_by_label("Task name").fill(task)
+    page.keyboard.press("Enter")
+    expect(page.locator("h1")).to_contain_text(task)
+
+
+def refresh(page, until, text):
+    """Skip ahead until the page's own timer has brought `text` into the element `until`."""
+    for _ in range(200):
+        page.clock.fast_forward(5_000)
+        page.wait_for_timeout(100)
+        if text in page.locator(until).inner_text():
+            return
+    pytest.fail(f"{until} never said {text!r}")
+
+
+def pause(daemon, task):
+    statuses = [daemon.chat(task, headers=ASKING).status_code for _ in range(2)]
+    assert statuses == [200, 400]
+
+
+def test_the_token_leaves_the_address_and_outlasts_a_reload(daemon, visit):
+    page = visit(link(daemon))
+    expect(page.locator("h1")).to_have_text("Overview")
+    assert page.url == f"{daemon.url}/ui#/"
+
+    page.reload()
+    expect(page.locator("h1")).to_have_text("Overview")
+    assert page.evaluate("[localStorage.length, document.cookie]") == [0, ""]
+
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.get_by_label("Admin token")).to_be_focused()
+    assert page.evaluate("sessionStorage.length") == 0
+
+
+def test_a_wrong_token_is_asked_for_again(daemon, visit):
+    page = visit(f"{daemon.url}/ui#token=wrong", expected="401")
+    expect(page.locator(".problem")).to_have_text("The daemon did not accept that token.")
+
+    page.keyboard.type(TOKEN)
+    page.keyboard.press("Enter")
+    expect(page.locator("h1")).to_have_text("Overview")
+
+
+def test_approving_by_keyboard_through_a_refresh(daemon, visit):
+    pause(daemon, "hungry")
+    page = visit(link(daemon), expected="400")
+    go(page, "Review")
+    page.get_by_label("Approve hungry").press("Enter")
+    page.keyboard.type("lots")
+    page.keyboard.press("Enter")
+    expect(page.locator("dialog .problem")).to_contain_text("lots")
+
+    page.get_by_label("Add calls").fill("1")
+    pause(daemon, "wasteful")
+    refresh(page, "#paused", "wasteful")
+    page.keyboard.type("2")
+    page.keyboard.press("Enter")
+
+    expect(page.locator("#notice")).to_have_text("Approved hungry.")
+    expect(page.locator("#paused")).not_to_contain_text("hungry")
+    assert daemon.task("hungry")["ceiling"] == {"calls": 13}
+    assert daemon.listing("/ledger/events", task="hungry")[-1]["actor"] == "admin:ui"
+    assert daemon.chat("hungry", headers=ASKING).status_code == 200
+
+    page.get_by_label("Deny wasteful").click()
+    page.get_by_label("Note").fill("Looping.")
+    page.keyboard.press("Enter")
+    expect(page.locator("#notice")).to_have_text("Denied wasteful.")
+    assert daemon.task("wasteful")["status"] == "denied"
+
+
+def test_an_unconfirmed_call_is_unknown_until_resolved(daemon, shared_vendor, visit):
+    shared_vendor.answer(fault="cut_before_headers")
+    daemon.chat(max_tokens=100)
+    (call,) = daemon.calls(state="unconfirmed")
+    page = visit(link(daemon))
+    go(page, "Review")
+    expect(page.locator("#unconfirmed")).to_contain_text("no task")
+    page.locator("#unconfirmed").get_by_role("link", name="test-model").click()
+
+    page.locator(".heading:has(.badge)").get_by_role("button", name="Resolve").click()
+    page.get_by_label("It was billed").check()
+    page.get_by_label("Dollars billed").fill("0.123456789")
+    page.keyboard.press("Enter")
+
+    expect(page.locator("h1 .badge")).to_have_text("resolved")
+    assert daemon.call(call["id"])["charge"]["usd"] == "0.123456789"
+
+
+def test_hostile_names_stay_text_and_an_unknown_cost_is_not_zero(daemon, shared_vendor, visit):
+    shared_vendor.answer(model_version=HOSTILE)
+    assert daemon.chat(HOSTILE, model=HOSTILE, headers=ASKING).status_code == 200
+    assert daemon.chat(HOSTILE, model=HOSTILE, headers=ASKING).status_code == 400
+    page = visit(link(daemon))
+
+    def shows_as_text(selector):
+        expect(page.locator(selector)).to_contain_text(HOSTILE)
+        assert page.locator("img").count() == 1  # The logo.
+
+    shows_as_text("#models")
+    expect(page.locator("#models tr", has_text=HOSTILE).first).to_contain_text("unknown")
+    expect(page.locator(".statistic").first).to_contain_text("1 of unknown cost")
+    for section, selector in (("Tasks", "#tasks"), ("Gaps", "#gaps"), ("Review", "#paused")):
+        go(page, section)
+        shows_as_text(selector)
+    find(page, HOSTILE)
+    shows_as_text("#calls")
+    expect(page.locator(".statistic .value").first).to_have_text("unknown")
+    page.get_by_label(f"Approve {HOSTILE}").click()
+    shows_as_text("dialog")
+    page.keyboard.type("1")
+    page.keyboard.press("Enter")
+    expect(page.locator("h1 .badge")).to_have_text("running")
+    shows_as_text("#notice")
+
+
+def test_tasks_are_paged_and_a_refresh_keeps_typing_and_scrolling(daemon, visit):
+    daemon.burst([{"task": f"many-{number}"} for number in range(30)])
+    page = visit(link(daemon))
+    go(page, "Tasks")
+    expect(page.locator("tbody tr")).to_have_count(25)
+    page.get_by_label("Task name").fill("half ty")
+    row = page.locator("tbody tr").nth(12).element_handle()
+    page.evaluate("scrollTo(0, 600)")
+    place = row.bounding_box()["y"]
+
+    daemon.chat("newcomer")
+    refresh(page, "#tasks", "newcomer")
+
+    assert row.bounding_box()["y"] == pytest.approx(place, abs=1)
+    page.keyboard.type("ped")
+    expect(page.get_by_label("Task name")).to_have_value("half typed")
+    page.get_by_role("link", name="Older").click()
+    expect(page.get_by_role("link", name="Newest")).to_be_visible()
+    expect(page.locator("#tasks")).not_to_contain_text("newcomer")
+    page.get_by_label("Status").get_by_role("link", name="Paused").click()
+    expect(page.locator("#tasks")).not_to_contain_text("many-")
+
+
+def test_money_is_exact_beyond_what_a_float_holds(daemon, visit):
+    page = visit(f"{daemon.url}/ui")
+    amounts = ["90071992.547409931", "1.005", "0.015", "0.5", "0.000000001", "-0.25", "0", None]
+    script = """async (amounts) => {
+        const { dollars, exactDollars } = await import("./ui/format.js");
+        return amounts.map((usd) => `${dollars(usd)} ${exactDollars(usd)}`);
+    }"""
+
+    assert page.evaluate(script, amounts) == [
+        "$90,071,992.55 $90,071,992.547409931",
+        "$1.01 $1.005",
+        "$0.0150 $0.015",
+        "$0.50 $0.50",
+        "$0.000000001 $0.000000001",
+        "\N{MINUS SIGN}$0.25 \N{MINUS SIGN}$0.25",
+        "$0.00 $0.00",
+        "unknown unknown",
+    ]
+
+
+def test_an_empty_ledger_then_a_lost_store_then_a_lost_daemon(start_daemon, tmp_path, visit):
+    with RedisServer(tmp_path, aof=True) as redis:
+        daemon = start_daemon(store={"url": redis.url})
+        page = visit(link(daemon), expected=NETWORK_ERROR)
+        expect(page.locator("#welcome")).to_contain_text(f"OPENAI_BASE_URL={daemon.url}/v1")
+        advice = {"Tasks": "X-Task-Id", "Gaps": "No gaps", "Review": "on_exhausted: ask"}
+        for section, words in advice.items():
+            go(page, section)
+            expect(page.locator("main")).to_contain_text(words)
+        find(page, "absent")
+        expect(page.locator("main")).to_contain_text("There is no task of that name")
+        go(page, "Overview")
+
+        redis.stop()
+        refresh(page, "#trouble", "cannot reach its store. These figures are from")
+        expect(page.locator("#welcome")).to_be_visible()
+        redis.start()
+        refresh(page, "#connection", "Live")
+        expect(page.locator("#trouble")).to_be_empty()
+        daemon.stop()
+        refresh(page, "#trouble", "The daemon is not answering")
+
+
+def test_the_demo_fills_every_part_at_any_width(tmp_path, visit):
+    def filled(*selectors):
+        for selector in selectors:
+            expect(page.locator(selector).first).to_be_visible()
+        assert page.locator(".empty").count() == 0
+        assert not re.search(r"undefined|NaN|\bnull\b|\[object", page.inner_text("main"))
+        for width in (360, 800, 1280):
+            page.set_viewport_size({"width": width, "height": 720})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+    with running_demo(tmp_path) as (demo, _):
+        page = visit(demo["page"])
+        filled("#days i.spent", "#ceilings .bar .unconfirmed", "#bridge i.saved", "#models i.spent")
+        go(page, "Gaps")
+        filled("#gaps td")
+        page.get_by_label("Kind").select_option("invoice_mismatch")
+        expect(page.locator("#gaps tbody tr").first).to_contain_text("Vendor's bill")
+        filled()
+        go(page, "Review")
+        filled("#paused button", "#unconfirmed button")
+        go(page, "Tasks")
+        filled("#tasks .bar")
+        find(page, "report-1")
+        page.locator("summary.call-row", has_text="truncated").first.click()
+        filled("#stops li", "#events li", "#ceilings .bar", "[open] .call-gaps li")
+        expect(page.locator("#stops")).to_contain_text("The model asked for a tool.")
+        books = [book.bounding_box() for book in page.locator("[open] .book").all()]
+        assert len(books) == 3
+        assert len({book["y"] for book in books}) == 1
+        page.close()
+
+
+def test_the_files_are_served_under_a_strict_policy(daemon):
+    page = daemon.http.get("/ui/", follow_redirects=True)
+    script = daemon.http.get("/ui/app.js")
+
+    assert page.url.path == "/ui"
+    policy = page.headers["Content-Security-Policy"]
+    assert "default-src 'none'" in policy
+    assert "frame-ancestors 'none'" in policy
+    assert "unsafe" not in policy
+    assert script.headers["Content-Type"] == "text/javascript; charset=utf-8"
+    again = daemon.http.get("/ui/app.js", headers={"If-None-Match": script.headers["ETag"]})
+    assert again.status_code == 304
+    assert daemon.http.get("/ui/..%2Ffiles.py").status_code == 404
+    assert daemon.http.get("/ledger/scopes?task=a").status_code == 401
