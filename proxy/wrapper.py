@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 from urllib.parse import quote
 
@@ -91,6 +91,24 @@ async def own_daemon(settings: Settings) -> AsyncIterator[str]:
     setup, listener = Setup.of(settings), server.listen(settings)
     async with server.running(setup, listener):
         yield server.url_of(listener)
+
+
+@contextlib.asynccontextmanager
+async def daemon_for(
+    prepared: Prepared, url: str | None, port: int, load: Callable[[], Settings]
+) -> AsyncIterator[str]:
+    """The daemon at `url`; else the one on `port`, if it keeps this ledger; else our own."""
+    base = (url or f"http://127.0.0.1:{port}").rstrip("/").removesuffix("/v1")
+    if await serves(base, prepared):
+        yield base
+    elif url is not None:
+        raise BadRequest(
+            f"No daemon at {url} keeps this ledger. Give this command the --config and "
+            "--data-dir that the daemon has, or leave out --url."
+        )
+    else:
+        async with own_daemon(load()) as own:
+            yield own
 
 
 def environment(url: str, task: str, secret: str | None) -> dict[str, str]:

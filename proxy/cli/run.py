@@ -1,13 +1,12 @@
 """`threebooks run`."""
 
-import contextlib
 import shlex
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ledger.amounts import DIMENSIONS
-from ledger.errors import BadRequest
 from proxy.cli.common import Config, DataDir, actor, settings_for_store, with_ledger
 
 if TYPE_CHECKING:
@@ -56,16 +55,8 @@ def run(
         prepared = await wrapper.prepare(
             ledger, wrapper.Job(command, name, task_type, limits, key), actor()
         )
-        async with contextlib.AsyncExitStack() as stack:
-            base = (url or f"http://127.0.0.1:{settings.port}").rstrip("/").removesuffix("/v1")
-            if not await wrapper.serves(base, prepared):
-                if url is not None:
-                    raise BadRequest(
-                        f"No daemon at {url} keeps this ledger. Give `run` the --config and "
-                        "--data-dir that the daemon has, or leave out --url."
-                    )
-                own = wrapper.own_daemon(load_settings(config, data_dir))
-                base = await stack.enter_async_context(own)
+        load = partial(load_settings, config, data_dir)
+        async with wrapper.daemon_for(prepared, url, settings.port, load) as base:
             variables = wrapper.environment(base, name, prepared.secret)
             status = await wrapper.run_program(command, variables)
         _print_receipt(

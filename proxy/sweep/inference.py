@@ -1,0 +1,67 @@
+"""What a few graded items can and cannot show. Everything is two-sided, at 95%."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import NormalDist
+from typing import Any, Final, NamedTuple
+
+LEVEL: Final = 0.05
+#: The fewest items that two arms must differ on, all one way, for the test to tell them apart.
+DIFFERING_MIN: Final = math.floor(math.log2(2 / LEVEL)) + 1
+_Z: Final = NormalDist().inv_cdf(1 - LEVEL / 2)
+
+
+def wilson(correct: int, total: int) -> tuple[float, float]:
+    middle = (correct + _Z**2 / 2) / (total + _Z**2)
+    half = _Z / (total + _Z**2) * math.sqrt(correct * (total - correct) / total + _Z**2 / 4)
+    return (middle - half if correct else 0.0), (middle + half if correct < total else 1.0)
+
+
+def percentile(values: Sequence[float], percent: int) -> float | None:
+    """By nearest rank, so that it is a time that some trial took."""
+    return sorted(values)[math.ceil(len(values) * percent / 100) - 1] if values else None
+
+
+class Paired(NamedTuple):
+    """One arm against another, on the items that both have a grade for."""
+
+    items: int
+    wins: int
+    losses: int
+
+    @classmethod
+    def of(cls, one: Mapping[str, bool], other: Mapping[str, bool]) -> "Paired":
+        pairs = [(right, other[item]) for item, right in one.items() if item in other]
+        return cls(len(pairs), pairs.count((True, False)), pairs.count((False, True)))
+
+    @property
+    def p_value(self) -> float:
+        """McNemar's exact test: how often chance splits the differing items so unevenly."""
+        differing, ways, tail = self.wins + self.losses, 1, 1
+        for count in range(min(self.wins, self.losses)):
+            ways = ways * (differing - count) // (count + 1)
+            tail += ways
+        return min(1.0, 2 * tail / (1 << differing))
+
+    @property
+    def better(self) -> bool:
+        return self.wins > self.losses and self.p_value < LEVEL
+
+    @property
+    def worse(self) -> bool:
+        return self.wins < self.losses and self.p_value < LEVEL
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Of the difference in accuracy, by Bonett and Price's adjusted Wald method."""
+        won, lost = ((count + 1) / (self.items + 2) for count in (self.wins, self.losses))
+        half = _Z * math.sqrt((won + lost - (won - lost) ** 2) / (self.items + 2))
+        return max(-1.0, won - lost - half), min(1.0, won - lost + half)
+
+    def view(self) -> dict[str, Any]:
+        return {
+            **self._asdict(),
+            "p_value": self.p_value,
+            "difference_interval": [round(end, 4) for end in self.interval],
+            "result": "better" if self.better else "worse" if self.worse else "not_measurable",
+        }

@@ -1,0 +1,117 @@
+"""A task set: what to ask, and what counts as right."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+from proxy.dialects.base import Json
+from proxy.methods import patterns
+from proxy.sweep.files import Row, bad_file, read_rows
+from proxy.sweep.grading import Grading
+
+ITEMS_MAX: Final = 20_000
+ID_LENGTH_MAX: Final = 200
+
+GRADINGS: Final[dict[str, Grading]] = {
+    "exact": "exact",
+    "equals": "exact",
+    "regex": "regex",
+    "regexp": "regex",
+    "contains": "contains",
+    "includes": "contains",
+}
+
+
+class Item(NamedTuple):
+    id: str
+    messages: list[Json]
+    expected: tuple[str, ...]
+    grading: Grading
+
+
+def digest(value: object) -> str:
+    """Stands in for a prompt or an answer, to tell later whether it has changed."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def read_items(path: Path, grading: Grading, notes: list[str]) -> list[Item]:
+    """`grading` is for the rows that name none. Raises BadRequest, naming the line."""
+    items: dict[str, Item] = {}
+    for number, row in enumerate(read_rows(path, notes), 1):
+        if number > ITEMS_MAX:
+            raise bad_file(row.where, f"a sweep takes {ITEMS_MAX:,} items at most.")
+        item = _item(row, number, grading)
+        if item.id in items:
+            raise bad_file(row.where, f"the id {item.id!r} is already used. Give each row its own.")
+        items[item.id] = item
+    if not items:
+        raise bad_file(str(path), "there are no rows.")
+    if repeats := len(items) - len({digest(item.messages) for item in items.values()}):
+        notes.append(f"{path} repeats {repeats} of its prompts, so its intervals are too narrow.")
+    return list(items.values())
+
+
+def _item(row: Row, number: int, usual: Grading) -> Item:
+    name = _text(row, "id", row.fields.get("id")) or str(number)
+    if len(name) > ID_LENGTH_MAX:
+        raise bad_file(row.where, f"the id is longer than {ID_LENGTH_MAX} characters.")
+    word = _text(row, "grading", row.fields.get("grading"))
+    grading = GRADINGS.get(word.casefold()) if word else usual
+    if grading is None:
+        raise bad_file(row.where, f"grading {word[:40]!r} is not exact, regex or contains.")
+    item = Item(name, _messages(row), _expected(row, grading), grading)
+    try:
+        json.dumps(item, ensure_ascii=False).encode()
+    except UnicodeError:
+        raise bad_file(row.where, "a \\u escape is half of a character.") from None
+    return item
+
+
+def _text(row: Row, field: str, value: Any) -> str:
+    if isinstance(value, dict | list):
+        raise bad_file(row.where, f"{field} must be text or a number.")
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if value is None else str(value).strip()
+
+
+def _messages(row: Row) -> list[Json]:
+    prompt, messages = row.fields.get("prompt"), row.fields.get("messages")
+    if prompt and messages:
+        raise bad_file(row.where, "the row has both a prompt and messages. Keep one.")
+    if isinstance(prompt, list):
+        messages = prompt
+    elif not messages:
+        if not (text := _text(row, "prompt", prompt)):
+            raise bad_file(row.where, 'the row has no prompt. Give it "prompt" or "messages".')
+        messages = [{"role": "user", "content": text}]
+    elif isinstance(messages, str):
+        try:
+            messages = json.loads(messages)
+        except (ValueError, RecursionError):
+            messages = None
+    if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
+        shape = '[{"role": "user", "content": "..."}]'
+        raise bad_file(row.where, f"messages must be a JSON list such as {shape}.")
+    system = _text(row, "system", row.fields.get("system"))
+    return [{"role": "system", "content": system}, *messages] if system else messages
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("role"), str) and "content" in value
+
+
+def _expected(row: Row, grading: Grading) -> tuple[str, ...]:
+    given = row.fields.get("expected")
+    answers = given if isinstance(given, list) else [given]
+    expected = tuple(_text(row, "expected", each) for each in answers)
+    if not (expected and all(expected)):
+        raise bad_file(row.where, 'the row has no answer. Give it "expected".')
+    if grading == "regex":
+        for pattern in expected:
+            try:
+                patterns.compiled(pattern)
+            except ValueError as error:
+                raise bad_file(row.where, f"expected {error}") from None
+    return expected
