@@ -139,7 +139,7 @@ export function bridge(amounts) {
   const notes = [
     amounts.retry_usd !== "0" && `Retries account for ${dollars(amounts.retry_usd)} of the bill.`,
     amounts.unpriced_calls > 0 &&
-      `This leaves out ${counted(amounts.unpriced_calls, "call")} of unknown cost.`,
+      `The bridge leaves out ${counted(amounts.unpriced_calls, "call")} of unknown cost.`,
   ];
   return [h("ol.bridge", rows.map(line)), h("p.muted.small.note", notes.filter(Boolean).join(" "))];
 }
