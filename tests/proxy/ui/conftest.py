@@ -18,7 +18,8 @@ expect.set_options(timeout=20_000)
 # Playwright keeps an event loop running in this thread, so it must end before any async test.
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    names = ("chromium", "chromium-browser", "google-chrome")
+    program = next(filter(None, map(shutil.which, names)), None)
     if program is None:
         (pytest.fail if os.environ.get("REQUIRE_TOOLS") else pytest.skip)("chromium is not on PATH")
     with sync_playwright() as playwright:
