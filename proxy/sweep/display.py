@@ -18,7 +18,8 @@ def show(report: View) -> None:
         "bold",
     )
     _spending(report)
-    _figures(report)
+    _accuracy(report)
+    _costs(report)
     _records(report)
     _advice(report)
     if report["comparison"] is not None:
@@ -45,32 +46,39 @@ def _spending(report: View) -> None:
     say(f"{words} Ceiling: {tables.limits(report['ceiling'])}.")
 
 
-def _figures(report: View) -> None:
-    table = tables.table(
-        *(">#", "Arm", ">Accuracy", ">95% interval", ">Tokens", ">Cost", ">Per correct"),
-        *(">p50", ">p95", "Verdict"),
-    )
+def _accuracy(report: View) -> None:
+    table = tables.table(">#", "Arm", ">Accuracy", ">95% interval", "Verdict")
     for number, arm in enumerate(report["arms"], 1):
         if not arm["items"]:
             why = "skipped" if arm["skipped"] else "too few grades"
-            tables.add_row(table, number, arm["name"], *[""] * 7, why, style="dim")
+            tables.add_row(table, number, arm["name"], "", "", why, style="dim")
             continue
-        low, high = arm["accuracy_interval"]
-        tables.add_row(
-            table,
-            number,
-            arm["name"],
-            f"{arm['accuracy']:.1%}",
-            f"{low:.1%} to {high:.1%}",
-            tables.count(arm["tokens"]) + _times(arm["relative_tokens"]),
-            money(arm["usd"]) + _times(arm["relative_cost"]),
-            money(arm["usd_per_correct"]) if arm["correct"] else "none right",
-            f"{arm['p50_seconds']:.2f} s",
-            f"{arm['p95_seconds']:.2f} s",
-            _verdict(arm, report),
-        )
+        interval = "{:.1%} to {:.1%}".format(*arm["accuracy_interval"])
+        accuracy = f"{arm['accuracy']:.1%}"
+        tables.add_row(table, number, arm["name"], accuracy, interval, _verdict(arm, report))
     say()
     tables.console().print(table)
+
+
+def _costs(report: View) -> None:
+    if not report["items_compared"]:
+        return
+    table = tables.table(">#", ">Tokens", ">Cost", ">Per correct", ">p50", ">p95")
+    for number, arm in enumerate(report["arms"], 1):
+        if arm["items"]:
+            tables.add_row(
+                table,
+                number,
+                tables.count(arm["tokens"]) + _times(arm["relative_tokens"]),
+                money(arm["usd"]) + _times(arm["relative_cost"]),
+                money(arm["usd_per_correct"]) if arm["correct"] else "none right",
+                f"{arm['p50_seconds']:.2f} s",
+                f"{arm['p95_seconds']:.2f} s",
+            )
+    say()
+    tables.console().print(table)
+    if any(arm["baseline"] for arm in report["arms"]):
+        say("Multiples are of the same model's first direct arm.", "dim")
 
 
 def _times(ratio: float | None) -> str:
@@ -88,7 +96,7 @@ def _verdict(arm: View, report: View) -> str:
 
 
 def _records(report: View) -> None:
-    table = tables.table(">#", "Trials", "Stop classes of calls", "Sent", "Model version")
+    table = tables.table(">#", "Trials", "Stops", "Sent", "Version")
     for number, arm in enumerate(report["arms"], 1):
         if not arm["skipped"]:
             reasons = f" ({_tally(arm['reasons'])})" if arm["reasons"] else ""

@@ -7,8 +7,9 @@ from typing import Any, Final, NamedTuple
 
 from proxy.dialects.base import Json
 from proxy.methods import patterns
+from proxy.methods.prompts import text_of
 from proxy.sweep.files import Row, bad_file, read_rows
-from proxy.sweep.grading import Grading
+from proxy.sweep.grading import Grading, is_correct
 
 ITEMS_MAX: Final = 20_000
 ID_LENGTH_MAX: Final = 200
@@ -49,7 +50,17 @@ def read_items(path: Path, grading: Grading, notes: list[str]) -> list[Item]:
         raise bad_file(str(path), "there are no rows.")
     if repeats := len(items) - len({digest(item.messages) for item in items.values()}):
         notes.append(f"{path} repeats {repeats} of its prompts, so its intervals are too narrow.")
+    if given_away := [item.id for item in items.values() if _gives_itself_away(item)]:
+        notes.append(
+            f"{path}: a reply that only repeats the prompt would pass `contains` in "
+            f"{len(given_away)} of the rows, such as {given_away[0]!r}."
+        )
     return list(items.values())
+
+
+def _gives_itself_away(item: Item) -> bool:
+    prompt = text_of(item.messages[-1]["content"])
+    return item.grading == "contains" and is_correct(prompt, item.expected, "contains")
 
 
 def _item(row: Row, number: int, usual: Grading) -> Item:

@@ -36,6 +36,8 @@ def draw(report: View) -> bytes:
         x, (low, high) = across(float(arm["usd_per_item"])), map(_up, arm["accuracy_interval"])
         bar = f"M{x - 4:.1f} {low:.1f}h8m-4 0V{high:.1f}m-4 0h8"
         _add(svg, "path", d=bar, stroke=_colour(arm, picked), stroke_width=1.5, fill="none")
+    # Where marks overlap, those that matter lie on top.
+    shown.sort(key=lambda each: (_WASTED, _PLAIN, _PICKED).index(_colour(each[1], picked)))
     for number, arm in shown:
         _mark(svg, across(float(arm["usd_per_item"])), _up(arm["accuracy"]), number, arm, picked)
     for number, arm in arms:

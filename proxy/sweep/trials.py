@@ -80,6 +80,11 @@ def grade(arm: Arm, item: Item, heard: Heard | None, calls: Sequence[Call]) -> G
         return Grade("refused", reason)
     if any(call.opening.model != arm.served for call in _billed(own)):
         return Grade("error", "fallback_model")
+    method = mapping(heard.body.get("threebooks"))
+    samples = mappings(method.get("samples") or method.get("candidates"))
+    if any(sample.get("stop") in ("error", "timeout", "aborted") for sample in samples):
+        # What is left of the vote is a smaller, cheaper arm.
+        return Grade("error", "sample_failed")
     choice = next(iter(mappings(heard.body.get("choices"))), {})
     message, stop = mapping(choice.get("message")), heard.headers.get("X-Ledger-Stop", "unknown")
     if stop == "filtered" or message.get("refusal"):
@@ -88,7 +93,7 @@ def grade(arm: Arm, item: Item, heard: Heard | None, calls: Sequence[Call]) -> G
         return Grade("truncated")
     if stop != "complete":
         return Grade("error", f"stop_{stop}")
-    method, text = mapping(heard.body.get("threebooks")), text_of(message.get("content"))
+    text = text_of(message.get("content"))
     if method.get("status") == "unverified":
         return Grade("error", "unverified")
     answer = extract(text) or (method.get("answer") if "steps" in method else text.strip())

@@ -165,6 +165,18 @@ def test_what_has_no_grade_is_counted_apart(daemon, shared_vendor, tmp_path):
     assert '"answer":"1,000"' in (tmp_path / "out" / "trials.jsonl").read_text()
 
 
+def test_a_free_rejection_is_tried_again_but_a_thinned_vote_has_no_grade(
+    daemon, shared_vendor, tmp_path
+):
+    busy = Behaviour(status=429, headers={"Retry-After": "0"})
+    shared_vendor.behave = lambda seen: busy if seen.number in (0, 2) else Behaviour(text=RIGHT)
+    write_tasks(tmp_path, 1)
+    options = ("--method", "direct,self_consistency:3", "--concurrency", 1, "--usd", 1)
+    direct, voted = sweep(daemon, tmp_path, *SMALL, *options)[0]["arms"]
+    assert outcomes(direct) == {"correct": 1}
+    assert (outcomes(voted), voted["reasons"]) == ({"error": 1}, {"sample_failed": 1})
+
+
 def test_a_ceiling_cuts_all_arms_alike_and_is_shared_on_resuming(daemon, shared_vendor, tmp_path):
     shared_vendor.answer(text=RIGHT, input_tokens=20, output_tokens=100)
     write_tasks(tmp_path, 20)

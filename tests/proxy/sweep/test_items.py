@@ -74,10 +74,11 @@ def test_a_bad_file_names_its_cause(tmp_path, name, content, words):
         read(tmp_path, name, content)
 
 
-def test_the_example_reads_cleanly():
+def test_a_prompt_that_contains_its_answer_is_named():
     notes = []
     assert len(read_items(ROOT / "examples" / "quiz.jsonl", "exact", notes)) == 20
-    assert notes == []
+    (note,) = notes
+    assert "in 1 of the rows, such as 'divide'" in note
 
 
 @pytest.mark.parametrize(
