@@ -15,6 +15,7 @@ from proxy.calls.steer import STEERABLE, steer, usual_level
 from proxy.calls.upstreams import CREDENTIAL_HEADERS, Route, Router
 from proxy.dialects import effort
 from proxy.dialects.base import Ask, Json
+from proxy.dialects.chat import survives_translation
 from proxy.settings import AllowanceSettings
 
 #: A smaller body is always bounded by its size: a count would save less than it costs.
@@ -48,6 +49,12 @@ def _cache_writes(raw: bytes, params: Json) -> set[str]:
     if added == "[]" and b'"cache_control"' not in raw and b'"cachePoint"' not in raw:
         return set()
     return {"cache_write", *["cache_write_1h"] * (b'"1h"' in raw or "'1h'" in added)}
+
+
+def can_stand_in(route: Route, order: Order) -> bool:
+    """Whether a degrade step or a fallback can serve a request that was written for another."""
+    vendor = route.upstream.vendor
+    return not route.translated or survives_translation(order.body, vendor, route.model)
 
 
 class RequestOffer:
@@ -208,6 +215,7 @@ class RequestOffer:
     def _step_route(self, steering: Steering) -> Route | None:
         """The route of a degrade step's model. The step is passed over in an API it lacks."""
         try:
-            return self._router.route(self.api, steering.model) if steering.model else None
+            route = self._router.route(self.api, steering.model) if steering.model else None
         except BadRequest:
             return None
+        return route if route and can_stand_in(route, self._order) else None

@@ -27,7 +27,7 @@ from proxy.calls.counting import Counter
 from proxy.calls.errands import ErrandOffer, admit_free, conclude_errand
 from proxy.calls.exchange import Exchange, Relay
 from proxy.calls.flight import Flight
-from proxy.calls.offer import Outgoing, RequestOffer
+from proxy.calls.offer import Outgoing, RequestOffer, can_stand_in
 from proxy.calls.order import Order, Reply, Sink
 from proxy.calls.upstreams import Router
 from proxy.dialects import CHAT, RESPONSES
@@ -87,6 +87,8 @@ class Pipeline:
         for following in others:
             if not reply.transient or order.presence.gone:
                 break
+            if not can_stand_in(router.route(order.dialect.api, following), order):
+                continue
             if following == target:
                 await asyncio.sleep(_backoff(reply, attempt.number))
             attempt, target = _repeat(attempt, reply.call), following

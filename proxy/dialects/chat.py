@@ -81,6 +81,14 @@ def with_older_cap(body: Json) -> Json:
     return requests.without(body, *_CAPS) | {"max_tokens": cap}
 
 
+def survives_translation(body: Json, vendor: str, model: str) -> bool:
+    """Whether a translated model has the fields without which the reply would mislead."""
+    if body.get("functions"):
+        return False
+    is_gemini = vendor == "gemini" or (vendor == "vertex_ai" and "claude" not in model)
+    return is_gemini or not (body.get("logprobs") or body.get("audio") or (body.get("n") or 1) > 1)
+
+
 def with_usage_option(body: Json, vendor: str) -> Json:
     options = mapping(body.get("stream_options"))
     if not body.get("stream") or options.get("include_usage") or vendor in _SENDS_USAGE_UNASKED:

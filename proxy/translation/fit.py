@@ -23,6 +23,7 @@ GROWTH_MAX: Final = 3
 #: Google's smallest thinking budgets. Pro cannot go below its own, even to turn thinking off.
 _PRO_TOKENS_MIN: Final = 128
 _LITE_TOKENS_MIN: Final = 512
+_THINKING: Final = ("enabled", "adaptive")
 
 
 class Rethink(Exception):
@@ -40,6 +41,9 @@ class Fit:
         self._family = family_of(outgoing.route)
         #: The budget that litellm first chose, where it had to be changed.
         self._proposed: int | None = None
+        #: Whether the request rules thinking out, and the effort that Claude takes without it.
+        self._forgone = False
+        self._effort: object = None
 
     def check(self, native: Json, ask: Ask) -> None:
         """Raises `Rethink` at most once, and otherwise `BadRequest`."""
@@ -50,6 +54,8 @@ class Fit:
         if ask.choices > limit.choices:
             raise _exceeds(f"{ask.choices} choices, with {limit.choices} held")
         self._check_input(native, ask)
+        if self._family == "claude" and self._proposed is None:
+            self._check_sampling(native, ask)
         tokens = ask.budget.tokens
         if tokens and (fitting := self._fitting(tokens, ask.cap)) < tokens:
             if self._proposed is not None:
@@ -64,6 +70,8 @@ class Fit:
             arguments["thinking"] = thinking | {"type": "enabled", "budget_tokens": tokens}
         elif self._family == "gemini":
             arguments["reasoning_effort"] = "none"
+        elif self._effort is not None:
+            arguments["output_config"] = {"effort": self._effort}
         return arguments
 
     def record(self, ask: Ask, ending: Ending) -> None:
@@ -87,6 +95,8 @@ class Fit:
 
     def _lowered_by_ceiling(self, proposed: int) -> bool:
         limit = self._opening.limit
+        if self._forgone:
+            return False
         if limit.reasoning_cap is not None and proposed > limit.reasoning_cap:
             return True
         return limit.cap not in limit.asked.values() and proposed >= (limit.cap or 0) - 1
@@ -119,6 +129,14 @@ class Fit:
         kinds = [part.get("type") for part in mappings(first.get("content"))]
         return not first.get("tool_calls") or "thinking_blocks" in first or "thinking" in kinds
 
+    def _check_sampling(self, native: Json, ask: Ask) -> None:
+        fields = native | mapping(native.get("inferenceConfig"))
+        fields |= mapping(native.get("additionalModelRequestFields"))
+        if mapping(fields.get("thinking")).get("type") in _THINKING and _rules_out_thinking(fields):
+            self._proposed, self._forgone = ask.budget.tokens or 0, True
+            self._effort = mapping(fields.get("output_config")).get("effort")
+            raise Rethink(0)
+
     def _check_meaning(self, native: Json, ask: Ask) -> None:
         """litellm leaves out what a model lacks. Without these the reply would mislead."""
         body, route = self._outgoing.body, self._outgoing.route
@@ -148,6 +166,18 @@ class Fit:
         if quote is None or quote.usd(hold.output_tokens) > hold.usd:
             added = ", ".join(sorted(ask.features - planned.features))
             raise _exceeds(f"a dearer rate ({added}) than was held")
+
+
+def _rules_out_thinking(native: Json) -> bool:
+    """Claude rejects thinking beside these, and litellm sends them together."""
+    top_p = native.get("top_p", native.get("topP"))
+    last = next(reversed(mappings(native.get("messages"))), {})
+    return (
+        native.get("temperature") not in (None, 1)
+        or native.get("top_k") is not None
+        or (isinstance(top_p, int | float) and top_p < 0.95)
+        or last.get("role") == "assistant"
+    )
 
 
 def _exceeds(what: str) -> BadRequest:

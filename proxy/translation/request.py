@@ -66,6 +66,8 @@ def arguments(order: Order, outgoing: Outgoing, call: Call) -> Json:
     check_urls(fields["messages"], vendor, family)
     if family == "gemini":
         _drop_cache_markers(fields["messages"])
+    elif family == "claude":
+        _fit_sampling(fields)
     if vendor == "bedrock" and fields.get("tool_choice") == "none":
         # Converse has no such choice, and would leave the tools on.
         fields = without(fields, "tools", "tool_choice", "parallel_tool_calls")
@@ -96,6 +98,14 @@ def _check_fields(body: Json, fields: Json, vendor: str) -> None:
         if tool.get("type") in _LOCAL_TOOLS or "vector_store_ids" in tool:
             message = f"'tools.{index}' is a kind of tool that cannot be translated for {vendor}."
             raise BadRequest(message, f"tools.{index}", "not_translatable")
+
+
+def _fit_sampling(fields: Json) -> None:
+    """Chat allows a temperature up to 2, and `top_p` beside it. Claude rejects both."""
+    if isinstance(temperature := fields.get("temperature"), int | float):
+        fields["temperature"] = min(temperature, 1)
+        if "top_p" in fields:
+            del fields["temperature" if temperature == 1 else "top_p"]
 
 
 def _drop_cache_markers(messages: list[Json]) -> None:

@@ -76,7 +76,9 @@ def daemon(start_shared_daemon, shared_vendor):
         task_types={
             "hasty": {"per_call": {"timeout_seconds": 0.4}},
             "thrifty": {"per_call": {"reasoning_tokens": 1500}},
+            "stepping": {"ceiling": {"calls": 4}, "degrade": [{"at": 0.25, "model": CLAUDE}]},
         },
+        models={"backed": {"model": GEMINI, "fallbacks": [CLAUDE]}},
         limits={"lease_seconds": 2},
         env={
             "ANTHROPIC_API_KEY": "from-the-environment",
@@ -745,3 +747,49 @@ def test_recorded_replies_give_their_expected_receipts(daemon, vendor, api):
                 told = ChatCompletion.construct(**response.json())
             assert told.usage.prompt_tokens == expect["input_tokens"], line["id"]
             assert told.usage.completion_tokens == expect["output_tokens"], line["id"]
+
+
+@pytest.mark.parametrize("model", [*CLAUDES, "claude-sonnet-4-6", "us.anthropic.claude-sonnet-4-6"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 0.2},
+        {"top_p": 0.5},
+        {"top_k": 5},
+        {"messages": [*HELLO, {"role": "assistant", "content": "The"}]},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_claude_gets_no_thinking_beside_what_rules_it_out(daemon, vendor, model, fields):
+    call = daemon.call(daemon.chat(model=model, reasoning_effort="high", **fields))
+
+    (seen,) = model_requests(vendor)
+    assert b'"thinking"' not in seen.raw
+    takes_effort = model.endswith("4-6")
+    assert list(call["budget"]["sent"].values()) == ["high"] * takes_effort
+    assert bool(gaps(call, "budget_dropped")) != takes_effort
+    assert not gaps(call, "budget_degraded")
+
+
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [
+        ({"temperature": 1.5}, {"temperature": 1}),
+        ({"temperature": 0.2, "top_p": 1}, {"temperature": 0.2}),
+        ({"temperature": 1, "top_p": 0.9}, {"top_p": 0.9}),
+    ],
+)
+def test_claude_gets_sampling_that_it_takes(daemon, vendor, given, sent):
+    daemon.chat(model=CLAUDE, **given)
+    body = vendor.seen[0].body
+    assert {name: body[name] for name in given if name in body} == sent
+
+
+def test_a_step_or_fallback_that_cannot_serve_the_request_is_passed_over(daemon, vendor):
+    stepping = {"task": "stepping", "headers": {"X-Task-Type": "stepping"}, "model": GEMINI}
+    calls = [daemon.call(daemon.chat(**stepping, n=n)) for n in (1, 2, 1)]
+    assert [call["vendor"] for call in calls] == ["gemini", "gemini", "anthropic"]
+
+    vendor.behave = lambda seen: whole({"error": {"message": "Busy"}}, 503)
+    assert daemon.chat("backed", model="backed", n=2).status_code == 503
+    assert [call["vendor"] for call in daemon.calls("backed")] == ["gemini"]
