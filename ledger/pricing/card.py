@@ -8,6 +8,7 @@ from typing import Final
 
 from msgspec import Struct
 
+from ledger.pricing.fees import IMAGE_TOOL_ALLOWANCE
 from ledger.pricing.numbers import MILLION, PER_NANO, scaled, spell
 from ledger.pricing.tariff import STANDARD, TOKEN_CLASSES, Tariff, tier_name
 from ledger.usage import Usage
@@ -219,10 +220,11 @@ class ModelCard:
         share = 1 - Fraction(discount)
         factor = share * max(speed, Fraction(1)) * uplift
         search = tariff.fees.get("web_search")
+        images = IMAGE_TOOL_ALLOWANCE if "image_tool" in features else Fraction(0)
         return _Dearest(
             scaled(dearest_input * factor),
             scaled(dearest_output * factor),
-            scaled(tariff.fees.get("request", 0) * share),
+            scaled((tariff.fees.get("request", 0) + images) * share),
             None if search is None else scaled(search * share),
         )
 

@@ -3,6 +3,10 @@
 from fractions import Fraction
 from typing import Final
 
+#: Held where a request offers the image tool, whose model has a bill of its own and no cap. It
+#: pays for 12,500 image tokens at $40 per million.
+IMAGE_TOOL_ALLOWANCE: Final = Fraction("0.50")
+
 VENDOR_FEES: Final[dict[str, dict[str, Fraction]]] = {
     "openai": {
         # $10 per 1,000 calls of the `web_search` tool on any model: OpenAI's price list as quoted

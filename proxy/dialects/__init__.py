@@ -5,6 +5,7 @@ from typing import Final, Protocol
 from ledger.usage import Reading
 from proxy.dialects.base import Ask, Dialect, Json, StreamReader
 from proxy.dialects.chat import Chat
+from proxy.dialects.compaction import Compaction
 from proxy.dialects.completions import Completions
 from proxy.dialects.converse import Converse
 from proxy.dialects.embeddings import Embeddings
@@ -28,6 +29,7 @@ class WireDialect(Protocol):
 
 CHAT: Final[Dialect] = Chat()
 RESPONSES: Final[Dialect] = Responses()
+COMPACTION: Final[Dialect] = Compaction()
 MESSAGES: Final[Dialect] = Messages()
 EMBEDDINGS: Final[Dialect] = Embeddings()
 COMPLETIONS: Final[Dialect] = Completions()

@@ -2,7 +2,8 @@
 
 from typing import Any, Final, TypedDict
 
-from msgspec import json
+from msgspec import Raw, json
+from msgspec.structs import replace
 
 from ledger.usage import Reading, Stop
 from proxy.dialects import replies
@@ -39,6 +40,8 @@ _UNITS: Final = {
     "file_search_call": "file_search",
     "image_generation_call": "image",
 }
+#: The model of an image tool that names none, according to OpenAI's SDK.
+_USUAL_IMAGE_MODEL: Final = "gpt-image-2.6-sunburst"
 
 
 class _Response(TypedDict, total=False):
@@ -54,6 +57,8 @@ class _Response(TypedDict, total=False):
     output: Any
     usage: Any
     tool_usage: Any
+    #: Decoded only where an image was made.
+    tools: Raw
     error: Any
 
 
@@ -105,6 +110,30 @@ def _take_output(reading: Reading, items: list[Json]) -> tuple[Stop, dict[str, i
     return stop, units
 
 
+def _add_image_run(reading: Reading, counts: Json, tools: object) -> None:
+    """The image tool runs a model of its own, which `usage` leaves out."""
+    run = Reading()
+    RESPONSES_USAGE.read(run, counts, "default")
+    if (usage := reading.usage) is None or run.usage is None:
+        return
+    listed = mappings(replies.parse(bytes(tools)) if isinstance(tools, Raw) else tools)
+    tool = next((each for each in listed if each.get("type") == "image_generation"), EMPTY)
+    drawn = run.usage
+    if not counts.get("output_tokens_details"):  # With no breakdown, all the output is picture.
+        media = (drawn.modalities or {}) | {"output_image": drawn.output_tokens}
+        drawn = replace(drawn, modalities=media)
+    units = {kind: n for kind, n in (usage.units or {}).items() if kind != "image"}
+    own = replace(usage, units=units or None)
+    model = word(tool.get("model")) or _USUAL_IMAGE_MODEL
+    reading.usage = replace(
+        own,
+        input_tokens=own.input_tokens + drawn.input_tokens,
+        output_tokens=own.output_tokens + drawn.output_tokens,
+        cache_read_tokens=own.cache_read_tokens + drawn.cache_read_tokens,
+        parts=((None, own), (model, drawn)),
+    )
+
+
 def _conclude(reading: Reading, response: Json, items: list[Json], status: int = 200) -> Reading:
     reading.model_version = word(response.get("model"))
     reading.vendor_id = word(response.get("id"))
@@ -131,6 +160,8 @@ def _conclude(reading: Reading, response: Json, items: list[Json], status: int =
     RESPONSES_USAGE.read(reading, usage, word(response.get("service_tier")), units)
     if usage:
         replies.flatten(tool_usage, "tool_usage", reading.fields)
+        if (images := mapping(tool_usage.get("image_gen"))).get("output_tokens"):
+            _add_image_run(reading, images, response.get("tools"))
     return replies.conclude(reading, RESPONSES_USAGE.input_field, status)
 
 

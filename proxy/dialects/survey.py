@@ -121,7 +121,7 @@ class Survey:
         self.add("server_tool")
         uses = tool.get("max_uses")
         if kind == "image_generation":
-            self.feature("image_out")
+            self.feature("image_tool")
         elif "search" in kind and not kind.startswith(("tool_search", "file_search")):
             self.search(most_calls if uses is None else uses, f"{path}.max_uses")
         elif kind.startswith("advisor") and (cap := tool.get("max_tokens")) is not None:

@@ -14,7 +14,7 @@ from proxy.calls.endpoints import Endpoint
 from proxy.calls.order import Errand, Order
 from proxy.calls.upstreams import Route, Router
 from proxy.daemon import Daemon
-from proxy.dialects import OTHER, OTHER_ANTHROPIC, RESPONSES, requests
+from proxy.dialects import COMPACTION, OTHER, OTHER_ANTHROPIC, RESPONSES, requests
 from proxy.dialects.base import Json
 from proxy.dialects.forms import Form
 from proxy.dialects.replies import mapping, mappings
@@ -71,7 +71,7 @@ async def order_of(
         raise BadRequest(message, "path", "route_not_allowed", 403)
     request_id = new_id(daemon.ledger.store.now())
     compacts = endpoint.words == ("responses", "compact")
-    return Order(
+    order = Order(
         request_id,
         identify.claim_of(headers, target, caller, daemon.settings, request_id),
         presence_of(request),
@@ -86,6 +86,17 @@ async def order_of(
         gaps=identify.retry_gaps(headers),
         errand=Errand(route, verb, name, price),
     )
+    if compacts and verb == "POST" and model and body and not (anthropic or inner):
+        return _metered_compaction(order, model)
+    return order
+
+
+def _metered_compaction(order: Order, model: str) -> Order:
+    """Coding agents cannot go on without it, and its request and receipt are a response's."""
+    body = order.body | {"model": model}
+    order.headers["Content-Type"] = "application/json"
+    ask, raw = COMPACTION.inspect(body), json.encode(body)
+    return replace(order, dialect=COMPACTION, body=body, raw=raw, ask=ask, errand=None)
 
 
 def _read(request: web.Request, raw: bytes) -> tuple[Json, Form | None]:

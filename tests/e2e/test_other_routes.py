@@ -98,7 +98,6 @@ SPENDERS = {
         input_file_id="f", endpoint="/v1/responses", completion_window="24h"
     ),
     "/vector_stores": lambda api: api.vector_stores.create(name="notes"),
-    "/responses/compact": lambda api: api.responses.compact(model="test-model", input="Hi"),
     "/moderations": lambda api: api.moderations.create(model="mistral-moderation", input="Hi"),
     "/not_invented_yet": lambda api: api.get("/not_invented_yet", cast_to=object),
 }
@@ -124,6 +123,41 @@ def test_with_no_such_ceiling_it_takes_a_turn_at_an_unknown_cost(daemon, vendor,
     with pytest.raises(openai.BadRequestError, match="calls ceiling"):
         SPENDERS[path](client(daemon, path))
     assert [seen.path.endswith(path) for seen in vendor.seen] == [True]
+
+
+def test_compaction_is_held_with_an_allowance_and_sent_as_it_is(daemon, vendor):
+    usage = {"input_tokens": 100, "output_tokens": 10}
+    answer(vendor, {"object": "response.compaction", "output": [], "usage": usage})
+
+    client(daemon, "compact", "usd=1").responses.compact(model="ears", input="Hi")
+
+    (call,) = daemon.calls("compact", scope="any")
+    assert (vendor.seen[0].path, vendor.seen[0].body) == (
+        "/v1/responses/compact",
+        {"model": "test-model", "input": "Hi"},
+    )
+    assert (call["receipt"]["usd"], call["receipt"]["stop"]) == ("0.0002", "complete")
+    assert (call["limit"]["hold"]["basis"], call["gaps"]) == ("bytes+allowance", [])
+    with pytest.raises(openai.BadRequestError, match="this call could cost"):
+        client(daemon, "poor", "usd=0.01").responses.compact(model="ears", input="Hi")
+
+
+@pytest.mark.parametrize(
+    ("drawn", "tokens", "state", "usd"),
+    [(0, 0, "settled", "0.0002"), (1, 1000, "settled", "0.0402"), (1, 0, "unconfirmed", None)],
+)
+def test_the_image_tool_is_priced_by_its_own_model(daemon, vendor, drawn, tokens, state, usd):
+    tools = [{"type": "image_generation", "model": "gpt-image-1"}]
+    reply = {"status": "completed", "output": [{"type": "image_generation_call"}] * drawn}
+    reply["usage"] = {"input_tokens": 80, "output_tokens": 10}
+    reply["tool_usage"] = {"image_gen": {"input_tokens": 0, "output_tokens": tokens}}
+    answer(vendor, reply | {"tools": tools})
+
+    create = client(daemon, "draws", "usd=5").responses.with_raw_response.create
+    call = daemon.call(create(model="gpt-5", input="A cat", tools=tools))
+
+    assert (call["state"], call["receipt"]["usd"]) == (state, usd)
+    assert float(call["limit"]["hold"]["usd"]) > 0.5
 
 
 def test_a_form_is_routed_by_its_model_and_metered_by_its_reply(daemon, vendor):
