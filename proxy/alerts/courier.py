@@ -5,6 +5,8 @@ import contextlib
 import logging
 from typing import Final
 
+from msgspec import json
+
 from ledger.alerts.clerk import Clerk
 from ledger.alerts.outbox import alert_view
 from ledger.alerts.records import Alert
@@ -12,6 +14,7 @@ from ledger.stores.base import StoreError
 from proxy.alerts import webhooks
 from proxy.calls.order import Order, Reply
 from proxy.daemon import Daemon
+from proxy.dialects.requests import without
 from proxy.settings import WebhookSettings
 
 log = logging.getLogger("threebooks")
@@ -20,6 +23,8 @@ log = logging.getLogger("threebooks")
 #: rest after a failure, so a webhook that is down is not hammered however much is owed to it.
 _POLL_SECONDS: Final = 0.5
 _TIDY_SECONDS: Final = 3_600
+#: How many requests under a reasoning method are remembered as counted.
+_COUNTED_MAX: Final = 10_000
 
 
 class Courier:
@@ -31,6 +36,8 @@ class Courier:
         self._webhooks: dict[str, WebhookSettings] = {}
         #: For each webhook whose loop is running, what wakes it.
         self._wakers: dict[str, asyncio.Event] = {}
+        #: Their ids, the oldest first.
+        self._counted: dict[str, None] = {}
 
     def adopt(self, accepted: bool = True) -> None:
         """Follow the daemon's settings, at the start and after each reload."""
@@ -45,9 +52,19 @@ class Courier:
             self._daemon.spawn(self._serve(name))
 
     def watch(self, order: Order, reply: Reply, seconds: float) -> None:
-        """A `proxy.calls.pipeline.Watcher`. A reasoning method's samples are alike by design."""
+        """A `proxy.calls.pipeline.Watcher`. A method's request counts once, not once a sample."""
         if order.method is None:
             self._lookout.requested(reply.call, order.raw)
+        elif (
+            order.method != "judge"
+            and order.request_id not in self._counted
+            and reply.call.state not in ("refused", "released")
+        ):
+            if len(self._counted) >= _COUNTED_MAX:
+                del self._counted[next(iter(self._counted))]
+            self._counted[order.request_id] = None
+            # Each sample has its own seed, and any of them may end first.
+            self._lookout.requested(reply.call, json.encode(without(order.body, "seed")))
 
     async def tidy(self) -> None:
         while True:

@@ -179,6 +179,17 @@ def test_loops_new_versions_and_no_flood_from_lone_calls(pair, hook, shared_vend
     assert loop["repeats"] == 4 and "again" not in json.dumps(loop)
 
 
+def test_a_request_with_many_samples_counts_once_toward_a_loop(pair, hook):
+    voting = {"agent_mode": "self_consistency", "consistency_config": {"n": 5}, "seed": 1}
+    for task, times in (("votes-on", 4), ("votes-thrice", 3)):
+        for _ in range(times):
+            assert pair[0].chat(task, **voting).status_code == 200
+    catch_up(pair, hook, "after-votes")
+
+    assert len(raised(pair[0], "votes-on", "loop")) == 1
+    assert raised(pair[0], "votes-thrice", "loop") == []
+
+
 def test_the_commands_report_each_webhook_and_show_no_address(pair, hook):
     daemon = pair[0]
     daemon.chat("[bold]listed", "calls=1")
