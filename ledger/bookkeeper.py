@@ -17,7 +17,7 @@ from ledger.planning import Rows
 from ledger.records import Call, Gap, Opening, Outcome, decode_call, encode
 from ledger.spool import Spool, Waiting
 from ledger.stores.base import Append, Change, Put, Store, StoreError
-from ledger.tasks import Task, TaskWrite, new_task
+from ledger.tasks import Task, TaskWrite, decode_task, forgotten_check, new_task
 
 log = logging.getLogger("threebooks")
 
@@ -198,11 +198,16 @@ class Bookkeeper:
         if not tasks:
             made = new_task(opening.scope, opening.task, opening.started_at, opening.lone)
             tasks = (replace(made, type=opening.task_type),)
+        check = await forgotten_check(self.store)
         docs, _ = await self.store.read([task.key for task in tasks])
         write = TaskWrite()
         for task in tasks:
-            if task.key not in docs:
+            if doc := docs.get(task.key):
+                stored = decode_task(doc.body)
+                write.add(doc.revision, stored, stored)
+            else:
                 write.add(0, None, task)
+        write.puts.append(check)
         return write
 
     async def _with_version(self, opening: Opening, outcome: Outcome) -> Outcome:

@@ -9,6 +9,7 @@
 | doc  | event, id                                        | a verdict, or an operator's act     |
 | doc  | key, digest                                      | a caller's key                      |
 | doc  | keyring                                          | written with each change to a key   |
+| doc  | forgotten                                        | written when tasks are forgotten    |
 | doc  | config                                           | the config's ceilings, as last seen |
 | doc  | model, vendor, name                              | the version that a model last served|
 | mark | t, scope, task, call id                          | a task's calls                      |
@@ -37,6 +38,7 @@ TASKS: Final = "task\t"
 EVENTS: Final = "event\t"
 KEYS: Final = "key\t"
 KEYRING: Final = "keyring"
+FORGOTTEN: Final = "forgotten"
 CONFIG: Final = "config"
 MODELS: Final = "model\t"
 ALERTS: Final = "alert\t"

@@ -17,7 +17,7 @@ from ledger.queries import get_call
 from ledger.records import Call, Outcome, encode
 from ledger.standings import find_task, no_such_task
 from ledger.stores.base import Change, Put, Store
-from ledger.tasks import Task, TaskWrite, ceilings_of, new_task, tightest, type_of
+from ledger.tasks import Task, TaskWrite, ceilings_of, forgotten_check, new_task, tightest, type_of
 from ledger.views import ceilings_view, limits_view
 
 #: Gives the task as it should be, and the details of the event that records it.
@@ -36,6 +36,7 @@ async def edit_task(
 ) -> Event:
     """Change a task and record the event in one step, starting over if the task changes first."""
     while True:
+        check = await forgotten_check(store)
         revision, stored = await find_task(store, scope, name) or (0, None)
         if stored is None and not create:
             raise no_such_task(scope, name)
@@ -44,7 +45,7 @@ async def edit_task(
         write = TaskWrite()
         write.add(revision, stored, task)
         event = task_event(write, task, kind, actor, now, note, **details)
-        change = Change(puts=write.puts, marks=write.marks, drop_marks=write.drop_marks)
+        change = Change(puts=[*write.puts, check], marks=write.marks, drop_marks=write.drop_marks)
         if (await store.apply(change)).status == "ok":
             return event
 

@@ -49,6 +49,13 @@ class Link(NamedTuple):
     task: Task
 
 
+class _Known(NamedTuple):
+    revision: int
+    task: Task
+    #: The revision of `layout.FORGOTTEN` when it was seen, or an earlier one.
+    forgotten: int
+
+
 class Position(Struct, gc=False):
     #: The call's task, then its parent, and so on.
     chain: list[Link]
@@ -57,6 +64,8 @@ class Position(Struct, gc=False):
     task_rules: tuple[Rule, ...]
     rows: Rows
     keyring: int
+    #: The revision of `layout.FORGOTTEN` under which the revisions in `chain` hold.
+    forgotten: int = 0
 
     @property
     def task(self) -> Task:
@@ -67,6 +76,8 @@ class Position(Struct, gc=False):
         for link in self.chain:
             write.add(*link)
         write.puts.append(Put(layout.KEYRING, self.keyring, None))
+        if len(self.chain) > 1 or self.chain[0].revision:
+            write.puts.append(Put(layout.FORGOTTEN, self.forgotten, None))
         return write
 
 
@@ -74,7 +85,8 @@ class Positions:
     def __init__(self, store: Store, policy: Policy) -> None:
         self._store = store
         self._policy = policy
-        self._tasks: dict[str, tuple[int, Task]] = {}
+        self._tasks: dict[str, _Known] = {}
+        self._forgotten = 0
         self._task_terms: dict[str, tuple[Task, Terms]] = {}
         self._shared_terms: dict[str, tuple[Key | None, Terms]] = {}
         self._rows: dict[str, Row] = {}
@@ -89,6 +101,10 @@ class Positions:
         while (parent := self._parent_key(chain)) is not None:
             chain.append(self._parent_link(chain, self._tasks.get(parent), now))
         position = self._position(claim, chain, now)
+        position.forgotten = self._forgotten
+        for link in chain:
+            if link.revision:
+                position.forgotten = min(position.forgotten, self._tasks[link.task.key].forgotten)
         known = self._rows
         position.rows = {r.account: known.get(r.account, EMPTY_ROW) for r in position.terms.rules}
         return position
@@ -100,18 +116,21 @@ class Positions:
             keys, accounts = [link.task.key for link in guess.chain], list(guess.rows)
         except BadRequest:
             keys, accounts = [layout.task_key(claim.scope, claim.task)], []
-        docs, rows = await self._store.read([*keys, layout.KEYRING], accounts)
+        docs, rows = await self._store.read([*keys, layout.KEYRING, layout.FORGOTTEN], accounts)
         if (docs[layout.KEYRING].revision if layout.KEYRING in docs else 0) != claim.keyring:
             raise KeysChanged
+        forgotten = docs[layout.FORGOTTEN].revision if layout.FORGOTTEN in docs else 0
+        self._forgotten = forgotten
 
-        async def stored(key: str) -> tuple[int, Task] | None:
+        async def stored(key: str) -> _Known | None:
             doc = docs.get(key) if key in keys else (await self._store.read([key]))[0].get(key)
             known = self._tasks.pop(key, None)
             if doc is None:
                 return None
             task = decode_task(doc.body)
             # The same object again keeps its remembered terms.
-            return self._keep(doc.revision, known[1] if known and known[1] == task else task)
+            task = known.task if known and known.task == task else task
+            return self._keep(doc.revision, task, forgotten)
 
         chain = [self._link(claim, await stored(keys[0]), now)]
         while (parent := self._parent_key(chain)) is not None:
@@ -120,14 +139,14 @@ class Positions:
         if missing := [r.account for r in position.terms.rules if r.account not in rows]:
             rows = {**rows, **(await self._store.read(sums=missing))[1]}
         self.saw(position.terms.rules, rows)
-        position.rows = rows
+        position.rows, position.forgotten = rows, forgotten
         return position
 
     def wrote(self, position: Position) -> None:
         """Remember the tasks of a position whose write has applied."""
         for revision, stored, task in position.chain:
             if task is not stored:
-                self._keep(revision + 1, task)
+                self._keep(revision + 1, task, position.forgotten)
 
     def saw(self, rules: Iterable[Rule], rows: Rows) -> None:
         if len(self._rows) > _REMEMBERED_MAX:
@@ -136,14 +155,14 @@ class Positions:
             if (row := rows.get(rule.account)) is not None:
                 self._rows[rule.account] = row
 
-    def _keep(self, revision: int, task: Task) -> tuple[int, Task]:
+    def _keep(self, revision: int, task: Task, forgotten: int) -> _Known:
         if len(self._tasks) > _REMEMBERED_MAX:
             self._tasks.clear()
-        self._tasks[task.key] = known = (revision, task)
+        self._tasks[task.key] = known = _Known(revision, task, forgotten)
         return known
 
-    def _link(self, claim: Claim, known: tuple[int, Task] | None, now: int) -> Link:
-        revision, stored = known or (0, None)
+    def _link(self, claim: Claim, known: _Known | None, now: int) -> Link:
+        revision, stored, _ = known or (0, None, 0)
         task = stored or new_task(claim.scope, claim.task, now, claim.lone)
         task = bind(task, self._policy, claim.task_type, claim.parent, claim.ceiling)
         key = claim.key
@@ -169,7 +188,7 @@ class Positions:
         return layout.task_key(child.scope, child.parent)
 
     @staticmethod
-    def _parent_link(chain: list[Link], known: tuple[int, Task] | None, now: int) -> Link:
+    def _parent_link(chain: list[Link], known: _Known | None, now: int) -> Link:
         if known is not None:
             return Link(known[0], known[1], known[1])
         child = chain[-1].task

@@ -13,7 +13,7 @@ from ledger.errors import BadRequest
 from ledger.ids import new_id
 from ledger.policy import DEFAULT, STRENGTHS, Ceiling, Mode, Policy, Strength, TaskType
 from ledger.records import Record, Refusal, Rule, encode
-from ledger.stores.base import Put
+from ledger.stores.base import Put, Store
 
 #: The longest chain of parents above a task.
 DEPTH_MAX: Final = 16
@@ -49,6 +49,8 @@ class Task(Record, frozen=True):
     #: How many effort levels its calls are raised by, and whether the next one is a retry.
     raised: int = 0
     retry: bool = False
+    #: Whether it is about to be forgotten. Any use of it takes this off, which calls that off.
+    leaving: bool = False
 
     @property
     def key(self) -> str:
@@ -68,6 +70,15 @@ decode_task = json.Decoder(Task).decode
 
 def new_task(scope: str, name: str, now: int, lone: bool = False) -> Task:
     return Task(scope, name, new_id(now), now, lone=lone)
+
+
+async def forgotten_check(store: Store) -> Put:
+    """Take this before reading a task, and write it along with any check of that task's revision.
+
+    A task that is forgotten and made again counts its revisions from 1, so they alone can mislead.
+    """
+    doc = (await store.read([layout.FORGOTTEN]))[0].get(layout.FORGOTTEN)
+    return Put(layout.FORGOTTEN, 0 if doc is None else doc.revision, None)
 
 
 def type_of(task: Task, policy: Policy) -> TaskType:
@@ -181,6 +192,8 @@ class TaskWrite:
 
     def add(self, revision: int, old: Task | None, new: Task) -> None:
         """Write `new` over `old`, or only check that it is still there if they are one."""
+        if new.leaving:
+            new = replace(new, leaving=False)
         if new is old:
             self.puts.append(Put(new.key, revision, None))
             return

@@ -1,4 +1,4 @@
-"""Keep to `retention.days`, beside the calls."""
+"""Keep to `retention.days` and `retention.task_days`, beside the calls."""
 
 import asyncio
 import logging
@@ -23,13 +23,15 @@ def install(daemon: Daemon, app: web.Application) -> None:
 async def _keep(daemon: Daemon) -> None:
     store, failure = daemon.ledger.store, None
     while True:
-        days = daemon.settings.retention.days
+        days, task_days = daemon.settings.retention.days, daemon.settings.retention.task_days
         directory = daemon.settings.retention.archive_dir or daemon.settings.data_dir / "archive"
         try:
             if days is not None and (until := await take_turn(store)):
-                moved = await retain(store, days, directory, until)
+                moved = await retain(store, days, directory, until, task_days)
                 if moved["calls"]:
                     log.info("Moved %d old calls to %s", moved["calls"], directory)
+                if moved["tasks"]:
+                    log.info("Forgot %d idle tasks, which are in %s", moved["tasks"], directory)
                 failure = None
         except (StoreError, BadRequest, OSError) as error:
             if failure != (failure := str(error)):

@@ -7,6 +7,7 @@
 | doc  | log, serial                | an alert                                            |
 | doc  | delivery, serial, webhook  | how it stands with a webhook                        |
 | mark | due, webhook, time, serial | each webhook's queue, by the time of the next try   |
+| mark | task, scope, name, id      | what was seen of a task, which goes with the task   |
 | sum  | pending                    | the number of deliveries that are pending           |
 """
 
@@ -41,6 +42,7 @@ _SEEN: Final = f"{layout.ALERTS}seen\t"
 _LOG: Final = f"{layout.ALERTS}log\t"
 _DELIVERY: Final = f"{layout.ALERTS}delivery\t"
 _DUE: Final = f"{layout.ALERTS}due\t"
+_OF_TASK: Final = f"{layout.ALERTS}task\t"
 _PENDING: Final = f"{layout.ALERTS}pending"
 _PENDING_SLOT: Final = 1
 #: How many due deliveries a process tries to claim before it leaves them to the others.
@@ -86,7 +88,7 @@ class Outbox:
                 Put(_LOG + alert.serial, 0, encode(alert)),
                 *(Put(_key(each.serial, each.webhook), 0, encode(each)) for each in owed),
             ],
-            marks=[_due(each) for each in owed],
+            marks=[*map(_due, owed), *_task_marks(alert, now)],
             postings=[Posting([_PENDING], [(_PENDING_SLOT, len(owed))])] if owed else [],
         )
         return alert if (await self._store.apply(change)).status == "ok" else None
@@ -167,6 +169,12 @@ async def pending_count(store: Store) -> int:
     return (await store.read(sums=[_PENDING]))[1][_PENDING][_PENDING_SLOT]
 
 
+async def records_of_task(store: Store, scope: str, name: str) -> tuple[list[str], list[str]]:
+    """The documents and marks that outlast a task's alerts, so that none repeats."""
+    marks = [mark async for mark in all_marks(store, layout.within(_OF_TASK, scope, name))]
+    return [_SEEN + layout.parts(mark)[-1] for mark in marks], marks
+
+
 async def list_alerts(
     store: Store,
     cursor: str | None = None,
@@ -221,6 +229,13 @@ async def _with_deliveries(
         (alert, [_decode_delivery(docs[key].body) for key in own if key in docs])
         for alert, own in zip(alerts, keys, strict=True)
     ]
+
+
+def _task_marks(alert: Alert, now: int) -> list[str]:
+    account, lapses = alert.finding.details.get("account") or {}, alert.finding.lapses
+    if account.get("kind") != "task" or (lapses is not None and lapses <= now + KEPT_FOR):
+        return []
+    return [layout.within(_OF_TASK, account["scope"], account["id"]) + alert.id]
 
 
 def _key(serial: str, webhook: str) -> str:

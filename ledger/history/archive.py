@@ -16,12 +16,12 @@ from ledger import layout
 from ledger.amounts import SECOND
 from ledger.errors import BadRequest
 from ledger.events import Event, decode_event
-from ledger.history import archive_file, footprints, register, removal
+from ledger.history import archive_file, footprints, register, removal, trails
 from ledger.history.archive_file import Parcel
 from ledger.history.register import Move, Register
 from ledger.ids import first_id_at
 from ledger.records import Call, decode_call
-from ledger.stores.base import Change, Span, Store
+from ledger.stores.base import Change, Put, Span, Store
 
 log = logging.getLogger("threebooks")
 
@@ -112,14 +112,19 @@ class Archiver:
         return Counter(calls=len(calls), events=len(parcel.events))
 
     async def _move_events(self, events: list[Event]) -> Counter[str]:
-        if events:
+        while events:
             await self._prepare()
             keys = [layout.task_key(e.scope, e.task) for e in events if e.scope and e.task]
-            tasks = [task for _, task in (await removal.read_tasks(self._store, keys)).values()]
-            await archive_file.add(self._path, Parcel({}, events, tasks))
+            found = await removal.read_tasks(self._store, keys)
+            tasks = {key: task for key, (_, task) in found.items()}
+            await archive_file.add(self._path, Parcel({}, events, list(tasks.values())))
+            puts = await trails.extend(self._store, tasks, (), events)
+            puts += (Put(key, revision, None) for key, (revision, _) in found.items())
             marks = [mark for event in events for mark in footprints.of_event(event)]
             docs = [event.put.key for event in events]
-            await self._store.apply(Change(drop_docs=docs, drop_marks=marks, makes_room=True))
+            change = Change(puts=puts, drop_docs=docs, drop_marks=marks, makes_room=True)
+            if (await self._store.apply(change)).status == "ok":
+                break
         return Counter(events=len(events))
 
     async def _read(self, call_ids: Sequence[str]) -> list[_Stored]:

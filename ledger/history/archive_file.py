@@ -95,7 +95,7 @@ async def _missing(archive: Store, parcel: Parcel) -> list[Change]:
     keys = [*(task.key for task in parcel.tasks), *(event.put.key for event in parcel.events)]
     docs, _ = await archive.read(keys)
     steps = []
-    for task in parcel.tasks:
+    for task in (replace(each, leaving=False) for each in parcel.tasks):
         doc = docs.get(task.key)
         old = None if doc is None else decode_task(doc.body)
         if old != task:

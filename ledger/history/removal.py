@@ -11,7 +11,7 @@ from ledger import layout
 from ledger.accounts import GROUP, OFFSET, Account
 from ledger.amounts import AMOUNT_MAX, SECOND
 from ledger.events import Event, decode_event
-from ledger.history import footprints
+from ledger.history import footprints, trails
 from ledger.history.footprints import CARRIED
 from ledger.records import Call
 from ledger.stores.base import EMPTY_ROW, WIDTH, Bound, Change, Posting, Put, Store
@@ -73,13 +73,15 @@ async def plan(
         added.pop(key, None)
     marks += (mark for task in leaving for mark in footprints.of_task(task))
     marks += (mark for event in events for mark in footprints.of_event(event))
+    staying = {key: task for key, (_, task) in tasks.items() if key not in gone}
+    noted = await trails.extend(store, staying, calls, ())
     change = Change(
         at=now,
-        puts=[register, *(Put(key, tasks[key][0], None) for key in gone)],
+        puts=[register, *noted, *(Put(key, tasks[key][0], None) for key in gone)],
         bounds=[Bound(key, _CALL_SLOTS, sum(rows[key][s] for s in _CALL_SLOTS)) for key in spent],
-        postings=[Posting([CARRIED + key], list(_deltas(row))) for key, row in added.items()],
+        postings=[Posting([CARRIED + key], list(deltas(row))) for key, row in added.items()],
         drop_marks=marks,
-        drop_docs=[*gone, *(event.put.key for event in events)],
+        drop_docs=[*gone, *map(trails.key_of, gone), *(event.put.key for event in events)],
         drop_sums=[*spent, *(CARRIED + key for key in spent if rows[CARRIED + key] != EMPTY_ROW)],
         drop_calls=[(call.id, 1 + len(call.outcomes)) for call in calls],
         makes_room=True,
@@ -121,7 +123,7 @@ def _is_over(account: Account, now: int) -> bool:
     return account.per in _OVER_AFTER and account.start + _OVER_AFTER[account.per] <= now
 
 
-def _deltas(row: list[int]) -> Iterator[tuple[int, int]]:
+def deltas(row: list[int]) -> Iterator[tuple[int, int]]:
     """The row in steps that are small enough for a store to add exactly."""
     for slot, left in enumerate(row):
         while left:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import AsyncIterator
 from datetime import UTC
 from pathlib import Path
 from time import monotonic
@@ -12,6 +13,7 @@ from msgspec import json
 from ledger import layout
 from ledger.amounts import SECOND
 from ledger.history.archive import Archiver
+from ledger.history.forgetting import Forgetter
 from ledger.ids import first_id_at, to_datetime
 from ledger.periods import period_of
 from ledger.stores.base import Change, Put, Span, Store
@@ -39,20 +41,36 @@ async def take_turn(store: Store) -> int | None:
     )
 
 
-async def retain(store: Store, days: int, directory: Path, until: int) -> Counter[str]:
+async def retain(
+    store: Store, days: int, directory: Path, until: int, task_days: int | None = None
+) -> Counter[str]:
     """Work until nothing is too old, or it is `until`."""
-    before, since, moved = store.now() - days * DAY, 0, Counter[str]()
+    moved, began = Counter[str](), monotonic()
+    async for counts in _pages(store, days, directory, task_days):
+        moved += counts
+        if store.now() >= until:
+            break
+        await asyncio.sleep((monotonic() - began) * _REST_SHARE)
+        began = monotonic()
+    return moved
+
+
+async def _pages(
+    store: Store, days: int, directory: Path, task_days: int | None
+) -> AsyncIterator[Counter[str]]:
+    def path_at(at: int) -> Path:
+        return directory / f"{to_datetime(at):%Y-%m}.db"
+
+    now, since = store.now(), 0
+    before = now - days * DAY
     while (oldest := await _oldest(store, since)) is not None and oldest < before:
         start, since = period_of("month", oldest, UTC)
-        path = directory / f"{to_datetime(start):%Y-%m}.db"
-        began = monotonic()
-        async for counts in Archiver(store, path, min(since, before), start, _PAGE).pages():
-            moved += counts
-            if store.now() >= until:
-                return moved
-            await asyncio.sleep((monotonic() - began) * _REST_SHARE)
-            began = monotonic()
-    return moved
+        archiver = Archiver(store, path_at(start), min(since, before), start, _PAGE)
+        async for counts in archiver.pages():
+            yield counts
+    if task_days is not None:
+        async for counts in Forgetter(store, path_at, now - task_days * DAY).pages():
+            yield counts
 
 
 async def _oldest(store: Store, since: int) -> int | None:

@@ -106,36 +106,53 @@ def archive(
         str, typer.Option(metavar="DATE", help="Calls that began before this date or time (UTC).")
     ],
     to: Annotated[Path, typer.Option(metavar="FILE", help="A new archive, or one to add to.")],
+    forget_tasks: Annotated[
+        bool,
+        typer.Option(
+            "--forget-tasks",
+            help="Also move tasks idle since then. If an id is used again, its ceiling starts "
+            "afresh.",
+        ),
+    ] = False,
     as_json: AsJson = False,
     config: Config = None,
     data_dir: DataDir = None,
 ) -> None:
     """Move old finished calls to a SQLite file. Balances and totals stay."""
     from ledger.history.archive import Archiver
+    from ledger.history.forgetting import Forgetter
     from ledger.ids import parse_time
 
     settings, cutoff = settings_for_store(config, data_dir), parse_time(before, "--before")
     wording = {
         "calls": "calls moved",
         "events": "events moved",
+        "tasks": "tasks forgotten",
         "waits": "tries to go on, as a move to another file has not ended",
     }
 
     async def work(store: Store, progress: _Progress) -> Counter[str]:
         await _book_waiting(store, settings)
-        moved = Counter[str]()
-        async for counts in Archiver(store, to, min(cutoff, store.now())).pages():
-            moved += counts
-            for name in wording.keys() & +counts:
-                progress(wording[name], counts[name])
+        moved, end = Counter[str](), min(cutoff, store.now())
+        jobs = [Archiver(store, to, end).pages()]
+        if forget_tasks:
+            jobs.append(Forgetter(store, lambda _: to.resolve(), end).pages())
+        for job in jobs:
+            async for counts in job:
+                moved += counts
+                for name in wording.keys() & +counts:
+                    progress(wording[name], counts[name])
         return moved
 
     moved = _run(settings, work)
     calls, events, left = moved["calls"], moved["events"], moved["left"]
     if as_json:
-        print_json({"file": str(to), "calls": calls, "events": events, "unfinished_calls": left})
+        counts = {"calls": calls, "events": events, "forgotten_tasks": moved["tasks"]}
+        print_json({"file": str(to), **counts, "unfinished_calls": left})
         return
     print(f"Moved {_counted(calls, 'call')} and {_counted(events, 'event')} to {to}.")
+    if forget_tasks:
+        print(f"Forgot {_counted(moved['tasks'], 'idle task')}.")
     if left:
         print(f"Left in the ledger: {_counted(left, 'held or unconfirmed call')}.")
 

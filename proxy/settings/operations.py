@@ -2,12 +2,12 @@
 
 import re
 from decimal import Decimal
-from typing import Annotated, Final, Literal
+from typing import Annotated, Final, Literal, Self
 
-from pydantic import AfterValidator, Field, SecretStr, field_validator
+from pydantic import AfterValidator, Field, SecretStr, field_validator, model_validator
 
 from ledger.alerts.records import KINDS
-from proxy.settings.errors import suggest
+from proxy.settings.errors import Problem, suggest
 from proxy.settings.values import (
     ANY_CASE,
     Count,
@@ -80,7 +80,15 @@ class StoreSettings(Section):
 
 class RetentionSettings(Section):
     days: Days | None = None
+    task_days: Days | None = None
     archive_dir: FilePath | None = None
+
+    @model_validator(mode="after")
+    def _check_task_days(self) -> Self:
+        if self.task_days is not None and (self.days is None or self.task_days < self.days):
+            message = "needs retention.days, and must be at least that: a task's calls go first."
+            raise Problem(message, "task_days")
+        return self
 
 
 def _alert_kind(word: str) -> str:

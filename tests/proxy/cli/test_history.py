@@ -10,7 +10,9 @@ from contextlib import closing
 
 import pytest
 
-from ledger.history.archive import PAGE
+from ledger.history.archive import PAGE, Archiver
+from ledger.totals import DAY
+from proxy.settings import RetentionSettings
 from tests.support.histories import History, contents, differences
 from tests.support.waiting import eventually
 
@@ -104,3 +106,64 @@ def test_retention_archives_by_itself(start_daemon, store_config, tmp_path):
     assert live.pop(new) == "settled" and set(live.values()) == {"held", "unconfirmed"}
     moved = [key for file in files for key in asyncio.run(contents(file))["calls"]]
     assert sorted([*live, *moved]) == list(before)
+
+
+def test_archive_forgets_tasks_only_when_asked(start_daemon, store_config, tmp_path):
+    daemon = start_daemon(store=store_config)
+    arguments = ("archive", "--before", "2999-01-01", "--to", tmp_path / "old.db", "--json")
+    assert daemon.chat("job", "calls=1").status_code == 200
+    assert json.loads(ok(daemon.cli(*arguments)))["forgotten_tasks"] == 0
+    assert daemon.chat("job", "calls=1").status_code != 200
+
+    assert json.loads(ok(daemon.cli(*arguments, "--forget-tasks")))["forgotten_tasks"] == 1
+
+    assert daemon.chat("job", "calls=1").status_code == 200
+    assert daemon.chat("job").status_code != 200
+    ok(daemon.cli("audit"))
+    assert asyncio.run(differences(tmp_path / "old.db")) == []
+
+
+def test_retention_forgets_idle_tasks_by_itself(start_daemon, store_config, tmp_path):
+    async def live():
+        history = History(store_config, tmp_path / "data")
+        await history.call("job")
+        await history.store.close()
+
+    asyncio.run(live())
+    retention = {"days": 30, "task_days": 60}
+    daemon = start_daemon(directory=tmp_path, store=store_config, retention=retention)
+
+    eventually(lambda: "Forgot 1 idle" in daemon.log(), 60)
+
+    archived = asyncio.run(contents(daemon.data_dir / "archive" / "2025-01.db"))
+    assert "task\tdefault\tjob" in archived["docs"]
+
+
+@pytest.mark.parametrize("days", [None, 31])
+def test_tasks_cannot_go_before_their_calls(days):
+    with pytest.raises(ValueError, match="must be at least that"):
+        RetentionSettings(days=days, task_days=30)
+
+
+def test_forgetting_that_is_killed_can_be_run_again(start_daemon, store_config, tmp_path):
+    async def live():
+        history = History(store_config, tmp_path / "data")
+        await asyncio.gather(*(history.call(f"job-{number}") for number in range(300)))
+        history.now += DAY
+        async for _ in Archiver(history.store, tmp_path / "calls.db", history.now).pages():
+            pass
+        await history.store.close()
+
+    asyncio.run(live())
+    daemon, path = start_daemon(directory=tmp_path, store=store_config), tmp_path / "tasks.db"
+    arguments = ("archive", "--before", "2025-06-01", "--to", path, "--forget-tasks", "--json")
+
+    with subprocess.Popen(daemon.command(*arguments), env=daemon.env) as process:
+        eventually(path.exists, 60, 0.002)
+        process.kill()
+    ok(daemon.cli(*arguments))
+
+    checked = json.loads(ok(daemon.cli("audit", "--json")))["checked"]
+    assert checked["tasks"] == 0
+    assert sum(key.startswith("task\t") for key in asyncio.run(contents(path))["docs"]) == 300
+    assert asyncio.run(differences(path)) == []
