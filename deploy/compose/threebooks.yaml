@@ -2,7 +2,8 @@
 keys:
   first: {secret: "${CALLER_KEY}"}
 ceiling: {usd: 100, per: day}
-retention: {days: 30}
+# The ceiling of a task that was idle for task_days starts afresh if its id is used again.
+retention: {days: 30, task_days: 90}
 # Prometheus scrapes /metrics under the service's name.
 allowed_hosts: [threebooks]
 log: {format: json}
