@@ -38,9 +38,11 @@ NOTHING: Final = Amounts()
 
 def format_usd(nano: int) -> str:
     """Spell nano-dollars as an exact decimal with no trailing zeros: 540000 is "0.00054"."""
-    whole, fraction = divmod(abs(nano), NANO)
-    text = f"{whole}.{fraction:09d}".rstrip("0") if fraction else str(whole)
-    return f"-{text}" if nano < 0 else text
+    if nano < 0:
+        return f"-{format_usd(-nano)}"
+    digits = str(nano).zfill(10)
+    fraction = digits[-9:].rstrip("0")
+    return f"{digits[:-9]}.{fraction}" if fraction else digits[:-9]
 
 
 def dollars(nano: int) -> str:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from ledger.ledger import Ledger
 from ledger.policy import Policy
 from proxy import home, translation
-from proxy.calls.exchange import new_client
 from proxy.calls.pipeline import Pipeline
+from proxy.calls.sending import new_client
 from proxy.calls.upstreams import Router
 from proxy.http.guard import Caller, Guard, Headers
 from proxy.settings import Settings

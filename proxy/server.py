@@ -145,7 +145,7 @@ async def _until_signalled(
             loop.add_signal_handler(signal.SIGHUP, reloader.ask)
         # What start-up made lives for ever, so the collector need never look at it again.
         gc.freeze()
-        gc.set_threshold(20_000, 20, 20)
+        gc.set_threshold(2_000, 20, 20)
         if tether is None:
             _announce(url, daemon.ledger.store.location)
         else:

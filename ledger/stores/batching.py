@@ -10,8 +10,6 @@ from ledger.stores.base import NotApplied
 BATCH_SIZE_MAX: Final = 256
 GATHER_SECONDS_MAX: Final = 0.005
 QUEUE_SIZE_MAX: Final = 100_000
-#: A batch is ready once this many loop turns in a row have added nothing to it.
-QUIET_TURNS: Final = 2
 #: A batch lives by its oldest deadline, which may cost the others this share of their time.
 DEADLINE_SPREAD: Final = 0.1
 
@@ -22,9 +20,17 @@ Waiting = tuple[Request, asyncio.Future[Answer], float]
 
 
 class BatchQueue(Generic[Request, Answer]):
-    """Calls `on_ready` when a batch has gathered, and not again until the owner calls `done`."""
+    """Calls `on_ready` when a batch has gathered, and not again until the owner calls `done`.
 
-    def __init__(self, timeout_seconds: float, on_ready: Callable[[], None]) -> None:
+    A batch is ready once `quiet_turns` loop turns in a row have added nothing to it. That suits a
+    store that works on the loop. A server is best kept busy with whatever there is, since the
+    next batch gathers while it works.
+    """
+
+    def __init__(
+        self, timeout_seconds: float, on_ready: Callable[[], None], quiet_turns: int = 0
+    ) -> None:
+        self._quiet_turns = quiet_turns
         self._loop = asyncio.get_running_loop()
         self._timeout_seconds = timeout_seconds
         self._on_ready = on_ready
@@ -88,7 +94,7 @@ class BatchQueue(Generic[Request, Answer]):
         quiet_turns = quiet_turns + 1 if size == size_before else 0
         queued_at = self._waiting[0][2] - self._timeout_seconds
         if (
-            quiet_turns >= QUIET_TURNS
+            quiet_turns >= self._quiet_turns
             or size >= BATCH_SIZE_MAX
             or self._loop.time() - queued_at >= GATHER_SECONDS_MAX
         ):

@@ -2,38 +2,34 @@
 
 from typing import Final, Protocol
 
-from aiohttp import (
-    ClientConnectorError,
-    ClientError,
-    ClientResponse,
-    ClientSession,
-    ClientTimeout,
-    ConnectionTimeoutError,
-    DummyCookieJar,
-    TCPConnector,
-)
-from multidict import CIMultiDict
+from aiohttp import ClientResponse, ClientSession
+from multidict import CIMultiDict, istr
 
 from ledger.outcomes import Ending
 from ledger.records import Limit
 from proxy.calls.offer import Outgoing
 from proxy.calls.order import Order
+from proxy.calls.sending import BROKEN, NotSent, Sending
 from proxy.dialects.base import StreamReader
 
-_CONNECT_SECONDS: Final = 10
 #: Headers about one connection or one site, which mean nothing or harm beyond it.
-_NOT_PASSED_BACK: Final = (
-    "Connection",
-    "Keep-Alive",
-    "Transfer-Encoding",
-    "Content-Length",
-    "Content-Encoding",
-    "Set-Cookie",
-    "Alt-Svc",
-    "Strict-Transport-Security",
-    "Access-Control-Allow-Origin",
-    "Access-Control-Allow-Credentials",
-    "Access-Control-Expose-Headers",
+_NOT_PASSED_BACK: Final = tuple(
+    map(
+        istr,
+        (
+            "Connection",
+            "Keep-Alive",
+            "Transfer-Encoding",
+            "Content-Length",
+            "Content-Encoding",
+            "Set-Cookie",
+            "Alt-Svc",
+            "Strict-Transport-Security",
+            "Access-Control-Allow-Origin",
+            "Access-Control-Allow-Credentials",
+            "Access-Control-Expose-Headers",
+        ),
+    )
 )
 
 
@@ -50,6 +46,8 @@ class Exchange(Protocol):
     streaming: bool
     #: Whether a stream's closing event has come.
     closed: bool
+    #: Whether the vendor is known to have sent all that it will.
+    whole: bool
 
     async def open(self) -> None:
         """Send the request and wait for the start of the reply."""
@@ -64,20 +62,11 @@ class Exchange(Protocol):
         """Hang up. Gives what the wire showed, and the bytes that a stream kept back."""
 
 
-def new_client() -> ClientSession:
-    """The one HTTP client of a process. Calls keep their own time, and holds limit their number."""
-    return ClientSession(
-        connector=TCPConnector(limit=0, ttl_dns_cache=60),
-        timeout=ClientTimeout(sock_connect=_CONNECT_SECONDS),
-        cookie_jar=DummyCookieJar(),
-        skip_auto_headers=("Accept-Encoding",),
-    )
-
-
-def passed_back(response: ClientResponse) -> CIMultiDict[str]:
+def passed_back(response: ClientResponse | Sending) -> CIMultiDict[str]:
     headers = CIMultiDict(response.headers)
     for name in _NOT_PASSED_BACK:
-        headers.popall(name, None)
+        if name in headers:
+            del headers[name]
     return headers
 
 
@@ -89,11 +78,12 @@ class Relay:
         "_order",
         "_outgoing",
         "_reader",
-        "_response",
+        "_sending",
         "closed",
         "headers",
         "status",
         "streaming",
+        "whole",
     )
 
     status: int
@@ -108,26 +98,27 @@ class Relay:
         limit: Limit | None = None,
     ) -> None:
         """`limit` corrects the second book, where `outgoing` differs from the plan."""
-        self.streaming = self.closed = False
+        self.streaming = self.closed = self.whole = False
         self._client, self._order, self._outgoing, self._most = client, order, outgoing, max_bytes
         self._ending = Ending(limit=limit)
-        self._response: ClientResponse | None = None
+        self._sending = Sending()
         self._reader: StreamReader | None = None
 
     async def open(self) -> None:
         order, (upstream, model, _, _) = self._order, self._outgoing.route
+        response, pool = self._sending, self._client.connector
+        assert pool is not None
         try:
-            self._response = response = await self._client.request(
+            await response.send(
+                pool,
                 "POST" if order.errand is None else order.errand.verb,
                 upstream.url(order.path, order.query, model),
-                data=self._outgoing.data or None,
-                headers=upstream.headers(order.headers, order.dialect.api),
-                allow_redirects=False,
+                upstream.headers(order.headers, order.dialect.api),
+                self._outgoing.data,
             )
-        except (ClientConnectorError, ConnectionTimeoutError) as error:
-            self._ending.sent = False
-            raise ExchangeError(f"could not be reached ({type(error).__name__})") from error
-        except (ClientError, OSError) as error:
+        except NotSent as error:
+            raise ExchangeError(f"could not be reached ({error})") from error
+        except BROKEN as error:
             raise _broken(error) from error
         self.status = self._ending.status = response.status
         self.headers = passed_back(response)
@@ -137,8 +128,8 @@ class Relay:
 
     async def body(self) -> bytes:
         pieces, size = [], 0
-        while piece := await self._read():
-            pieces.append(piece)
+        while not self.whole:
+            pieces.append(piece := await self._read())
             if (size := size + len(piece)) > self._most:
                 raise ExchangeError("sent a reply larger than limits.max_response_bytes")
         body = b"".join(pieces)
@@ -147,15 +138,15 @@ class Relay:
 
     async def chunk(self) -> bytes | None:
         assert self._reader is not None
-        if not (piece := await self._read()):
+        if self.whole or not (piece := await self._read()):
             return None
         data = self._reader.feed(piece)
         self.closed = self._reader.closed
         return data
 
     def finish(self) -> tuple[Ending, bytes]:
-        if self._response is not None and not self._response.closed:
-            self._response.close()
+        self._sending.close(self.whole)
+        self._ending.sent = self._sending.began
         tail = b""
         if self._reader is not None:
             tail = self._reader.tail()
@@ -163,11 +154,13 @@ class Relay:
         return self._ending, tail
 
     async def _read(self) -> bytes:
-        assert self._response is not None
+        content = self._sending.content
         try:
-            return await self._response.content.readany()
-        except (ClientError, OSError) as error:
+            piece = await content.readany()
+        except BROKEN as error:
             raise _broken(error) from error
+        self.whole = content.at_eof()
+        return piece
 
 
 def _broken(error: Exception) -> ExchangeError:

@@ -60,7 +60,7 @@ class Flight:
                 pieces.append(data)
             elif data and not presence.gone:
                 await sink.write(data)
-            if exchange.closed and not lingering:
+            if exchange.closed and not lingering and not exchange.whole:
                 lingering = True
                 self._end_in(_LINGER_SECONDS)
         self.body = b"".join(pieces)

@@ -118,7 +118,7 @@ async def _send_to_all(settings: "Settings", admin_token: str) -> list[dict[str,
     from ledger.ids import iso
     from ledger.views import account_view
     from proxy.alerts.webhooks import name_of, send
-    from proxy.calls.exchange import new_client
+    from proxy.calls.sending import new_client
 
     alert = {
         "id": secrets.token_hex(12),

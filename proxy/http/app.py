@@ -32,7 +32,11 @@ def build_app(daemon: Daemon) -> web.Application:
         add(method, path, _as_admin(daemon, handler))
     add("*", "/ledger/{rest:.*}", _as_admin(daemon, _no_such_route))
     add("OPTIONS", "/{rest:.*}", partial(_preflight, daemon))
-    add("*", "/{rest:.*}", partial(model_routes.handle, daemon))
+    handle = partial(model_routes.handle, daemon)
+    for endpoint in model_routes.METERED:
+        # The last route would find these too, but a plain path is found sooner.
+        add("POST", f"/v1{endpoint}", handle)
+    add("*", "/{rest:.*}", handle)
     app.on_response_prepare.append(partial(_before_sending, daemon))
     return app
 

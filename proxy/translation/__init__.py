@@ -8,9 +8,10 @@ from aiohttp import ClientSession
 
 from ledger.admission import CallerLeft
 from ledger.records import Call
-from proxy.calls.exchange import Exchange, new_client
+from proxy.calls.exchange import Exchange
 from proxy.calls.offer import Outgoing
 from proxy.calls.order import Order
+from proxy.calls.sending import new_client
 
 _EXCHANGE: Final = "proxy.translation.exchange"
 

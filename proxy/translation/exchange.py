@@ -31,7 +31,7 @@ class Translation:
     def __init__(
         self, client: ClientSession, order: Order, outgoing: Outgoing, call: Call, max_bytes: int
     ) -> None:
-        self.streaming = self.closed = False
+        self.streaming = self.closed = self.whole = False
         self._order, self._outgoing, self._call = order, outgoing, call
         self._fit = Fit(order, outgoing, call)
         self._wire = Wire(client, order, outgoing.route.upstream, self._fit, max_bytes)

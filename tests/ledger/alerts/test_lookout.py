@@ -2,7 +2,6 @@
 
 from datetime import UTC
 from decimal import Decimal
-from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +14,6 @@ from ledger.ids import parse_time
 from ledger.policy import Ceiling
 from ledger.records import Budget, Call, Limit, Opening, Outcome, Refusal, Rule
 from ledger.stores.base import WIDTH
-from proxy.alerts.courier import Courier
 
 NOW = parse_time("2026-07-01T12:00:00", "time")
 TASK = Account("task", "default", "t").key
@@ -89,11 +87,3 @@ def test_a_loop_is_seen_amid_other_traffic_in_bounded_memory(monkeypatch):
             seen.append(counter.looping("t", b"same", 1))
     assert seen == [False] * 19 + [True]
     assert len(counter._newer) + len(counter._older) <= 20
-
-
-@pytest.mark.parametrize(("method", "alerts"), [(None, 1), ("self_consistency", 0)])
-def test_the_samples_of_a_method_are_not_a_loop(lookout, method, alerts):
-    order, reply = SimpleNamespace(method=method, raw=b"same"), SimpleNamespace(call=call_under())
-    for _ in range(9):
-        Courier.watch(SimpleNamespace(_lookout=lookout), order, reply, 0)
-    assert len(lookout.waiting) == alerts

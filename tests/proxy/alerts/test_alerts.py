@@ -158,6 +158,20 @@ def test_a_pause_tells_its_story_and_stays_plain_in_slack(pair, hook, shared_ven
     assert not genuine(own.headers, own.body + b" ", SECRET)
 
 
+def test_a_methods_samples_are_not_a_loop_but_its_repeated_request_is(pair, shared_vendor):
+    daemon = pair[0]
+    method = {"agent_mode": "self_consistency", "consistency_config": {"n": 9}}
+
+    daemon.chat("sampled once", **method)
+    for _ in range(4):
+        daemon.chat("sampled again", **method)
+
+    assert [alert["kind"] for alert in eventually(lambda: raised(daemon, "sampled again"))] == [
+        "loop"
+    ]
+    assert not raised(daemon, "sampled once")
+
+
 def test_loops_new_versions_and_no_flood_from_lone_calls(pair, hook, shared_vendor):
     daemon, before = pair[0], len(pair[0].listing("/ledger/alerts"))
     shared_vendor.answer(model_version="v1")
