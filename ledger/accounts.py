@@ -129,7 +129,10 @@ def used(row: Row, dimension: Dimension, now: int) -> int:
 
 def deltas(charge: Amounts, state: State, sign: int = 1) -> list[tuple[int, int]]:
     """What a call in this state adds to each of its balances."""
-    group = GROUP.get(state)
-    if group is None:
-        return []
-    return [(slot, sign * value) for slot, value in enumerate(charge, group) if value]
+    slot, found = GROUP.get(state), []
+    if slot is not None:
+        for value in charge:
+            if value:
+                found.append((slot, sign * value))
+            slot += 1
+    return found

@@ -68,7 +68,7 @@ def following(before: Call, after: Call, lease: int | None = None) -> Change:
     drop_marks: list[str] = []
     if (outcome.state == "unconfirmed") != (was == "unconfirmed"):
         (drop_marks if was == "unconfirmed" else marks).append(layout.UNCONFIRMED + opening.id)
-    if bool(after.gaps) != bool(before.gaps):
+    if (outcome.gaps or before.outcomes) and bool(after.gaps) != bool(before.gaps):
         (drop_marks if before.gaps else marks).append(layout.WITH_GAPS + opening.id)
     return Change(
         at=opening.started_at,

@@ -87,7 +87,7 @@ class Positions:
         self._policy = policy
         self._tasks: dict[str, _Known] = {}
         self._forgotten = 0
-        self._task_terms: dict[str, tuple[Task, Terms]] = {}
+        self._task_terms: dict[str, tuple[Task, Terms, Terms, Terms]] = {}
         self._shared_terms: dict[str, tuple[Key | None, Terms]] = {}
         self._rows: dict[str, Row] = {}
 
@@ -196,22 +196,27 @@ class Positions:
         return Link(0, None, new_task(child.scope, child.parent, now))
 
     def _position(self, claim: Claim, chain: list[Link], now: int) -> Position:
-        terms = self._terms_of(chain[0].task, now)
-        for link in chain[1:]:
-            terms = terms.join(self._terms_of(link.task, now))
         key, shared = self._shared_terms.get(claim.scope) or (None, None)
         if shared is None or key != claim.key or not shared.since <= now < shared.until:
             shared = shared_terms(self._policy, claim.key, now)
             self._shared_terms[claim.scope] = (claim.key, shared)
-        return Position(chain, terms.join(shared), terms.rules, {}, claim.keyring)
+        terms, joined = self._terms_of(chain[0].task, shared, now)
+        if len(chain) > 1:
+            for link in chain[1:]:
+                terms = terms.join(self._terms_of(link.task, shared, now)[0])
+            joined = terms.join(shared)
+        return Position(chain, joined, terms.rules, {}, claim.keyring)
 
-    def _terms_of(self, task: Task, now: int) -> Terms:
-        known = self._task_terms.get(task.serial)
-        if known is not None and known[0] is task and known[1].since <= now < known[1].until:
-            return known[1]
+    def _terms_of(self, task: Task, shared: Terms, now: int) -> tuple[Terms, Terms]:
+        """A task's own terms, and those joined with the shared ones."""
+        if (known := self._task_terms.get(task.serial)) is not None:
+            for_task, for_shared, terms, joined = known
+            if for_task is task and for_shared is shared and terms.since <= now < terms.until:
+                return terms, joined
         terms = task_terms(task, self._policy, now)
+        joined = terms.join(shared)
         if not task.lone:
             if len(self._task_terms) > _REMEMBERED_MAX:
                 self._task_terms.clear()
-            self._task_terms[task.serial] = (task, terms)
-        return terms
+            self._task_terms[task.serial] = (task, shared, terms, joined)
+        return terms, joined

@@ -8,7 +8,7 @@ from typing import Final, Generic, TypeVar
 from ledger.stores.base import NotApplied
 
 BATCH_SIZE_MAX: Final = 256
-GATHER_SECONDS_MAX: Final = 0.005
+GATHER_SECONDS_MAX: Final = 0.01
 QUEUE_SIZE_MAX: Final = 100_000
 #: A batch lives by its oldest deadline, which may cost the others this share of their time.
 DEADLINE_SPREAD: Final = 0.1
@@ -94,7 +94,8 @@ class BatchQueue(Generic[Request, Answer]):
         quiet_turns = quiet_turns + 1 if size == size_before else 0
         queued_at = self._waiting[0][2] - self._timeout_seconds
         if (
-            quiet_turns >= self._quiet_turns
+            # A lone request is a sign of a quiet time, in which waiting would only add latency.
+            quiet_turns >= min(self._quiet_turns, size)
             or size >= BATCH_SIZE_MAX
             or self._loop.time() - queued_at >= GATHER_SECONDS_MAX
         ):

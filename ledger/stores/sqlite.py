@@ -61,7 +61,7 @@ class SqliteStore:
         self._read_only = read_only
         self._clock = clock or host_clock
         self._changes: BatchQueue[Change, Applied] = BatchQueue(
-            timeout_seconds, self._flush, quiet_turns=1
+            timeout_seconds, self._flush, quiet_turns=3
         )
         self._database = sqlite_file.open_ledger(self._path, sync=sync, read_only=read_only)
         self._cache = Cache(self._database, self.location)

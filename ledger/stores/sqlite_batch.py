@@ -145,8 +145,7 @@ class Batch:
         rows = self._rows
         for keys, deltas in change.postings:
             for key in keys:
-                row = rows.get(key)
-                if row is None:
+                if (row := rows.get(key)) is None:
                     stored = cache.row(key)
                     row = rows[key] = list(stored)
                     if stored is EMPTY_ROW:

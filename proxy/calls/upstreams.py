@@ -106,7 +106,8 @@ class Upstream:
         headers = callers.copy()
         if self.settings.api_key is not None:
             for name in CREDENTIAL_HEADERS:
-                headers.popall(name, None)
+                if name in headers:
+                    del headers[name]
             key = self.settings.api_key.get_secret_value()
             if self.vendor == "azure":
                 headers["api-key"] = key

@@ -115,18 +115,20 @@ def check_model(key: Key | None, model: str) -> None:
 
 def forwarded(headers: CIMultiDictProxy[str], keys: Keyring, admin_token: str) -> CIMultiDict[str]:
     """The headers that may go upstream. No secret of ours is among them."""
-    result: CIMultiDict[str] = CIMultiDict()
-    for name, value in headers.items():
+    kept = []
+    for header in headers.items():
+        name, value = header
         role = _role(name)
+        if role == "ours":
+            continue
         if role == "credential":
             secret = secret_in(value)
             if secret == admin_token or (keys.required and keys.find(secret)):
                 continue
-        if role != "ours":
-            if not value.isascii():
-                checked_name(value[:200], str(name))
-            result.add(name, value)
-    return result
+        if not value.isascii():
+            checked_name(value[:200], str(name))
+        kept.append(header)
+    return CIMultiDict(kept)
 
 
 @lru_cache(maxsize=1_024)
