@@ -15,6 +15,8 @@ from ledger.stores.redis_url import Address
 from ledger.stores.rules import host_clock
 
 RETRY_SECONDS: Final = 0.05
+#: A connection that answered this recently is taken to be open.
+_IDLE_SECONDS: Final = 0.002
 
 Result = TypeVar("Result")
 
@@ -77,6 +79,7 @@ class Lane:
         self._lock = asyncio.Lock()
         self._connection: Any = None
         self._address: Address | None = None
+        self._answered_at = 0.0
 
     async def run(self, request: Callable[[Any], Awaitable[Result]], deadline: float) -> Result:
         """Send the request again only while it is certain that it has not run."""
@@ -116,7 +119,9 @@ class Lane:
         try:
             if not await self._is_fit():
                 await self._connect()
-            return await request(self._connection)
+            result = await request(self._connection)
+            self._answered_at = time.monotonic()
+            return result
         except exceptions.OutOfMemoryError:
             if self._address is None:
                 await self._disconnect()
@@ -131,6 +136,8 @@ class Lane:
         connection = self._connection
         if self._address != self._locator.address or not connection.is_connected:
             return False
+        if time.monotonic() - self._answered_at < _IDLE_SECONDS:
+            return True
         # redis-py renamed this in version 8.
         can_read = getattr(connection, "can_read", None) or connection.can_read_destructive
         try:
