@@ -60,6 +60,8 @@ def compare(case, shape, gateways, directory, options):
                 f"{median(name, 'p99_ms'):.1f}",
                 f"{median(name, 'cpu_microseconds'):,.0f}",
             ]
+            if median(name, "calls")
+            else [name, f"none finished in {options.seconds} s", *[""] * 5]
             for name in rounds
         ],
     )
