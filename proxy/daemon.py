@@ -29,6 +29,7 @@ class Setup(NamedTuple):
     def of(cls, settings: Settings) -> "Setup":
         router = Router(settings, settings.price_book())
         router.check_models(settings)
+        router.check_egress()
         guard = Guard(settings, home.admin_token(settings), router.lends_key)
         return cls(settings, settings.policy(), router, guard)
 

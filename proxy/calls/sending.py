@@ -25,6 +25,8 @@ from aiohttp.http import HttpProcessingError, StreamWriter
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
+from proxy.calls.egress import OutboundRequest
+
 _TIMEOUT: Final = ClientTimeout(sock_connect=10)
 #: What can go wrong between a connection and the end of a reply.
 BROKEN: Final = (ClientError, HttpProcessingError, OSError)
@@ -38,6 +40,7 @@ def new_client() -> ClientSession:
     """The one HTTP client of a process. Calls keep their own time, and holds limit their number."""
     return ClientSession(
         connector=TCPConnector(limit=0, ttl_dns_cache=60),
+        request_class=OutboundRequest,
         timeout=_TIMEOUT,
         cookie_jar=DummyCookieJar(),
         skip_auto_headers=("Accept-Encoding",),
@@ -47,7 +50,7 @@ def new_client() -> ClientSession:
 @lru_cache(maxsize=256)
 def _pool_key(url: URL, loop: asyncio.AbstractEventLoop) -> ClientRequest:
     """The pool goes by a request's scheme, host and port, so one request stands for all."""
-    return ClientRequest("POST", url.origin(), loop=loop)
+    return OutboundRequest("POST", url.origin(), loop=loop)
 
 
 class Sending:
@@ -71,8 +74,8 @@ class Sending:
     ) -> None:
         """Send the request, and wait for the head of the reply. `headers` are added to."""
         loop = asyncio.get_running_loop()
-        origin = _pool_key(url, loop)
         try:
+            origin = _pool_key(url, loop)
             self._connection = connection = await pool.connect(origin, [], _TIMEOUT)
         except (ClientError, OSError) as error:
             raise NotSent(type(error).__name__) from error

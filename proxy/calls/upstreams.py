@@ -16,9 +16,10 @@ from ledger.errors import BadRequest, NotFound
 from ledger.outcomes import Tariff
 from ledger.pricing.book import PriceBook
 from ledger.pricing.card import ModelCard
+from proxy.calls.egress import UnusableProxy, forward_proxy
 from proxy.dialects.chat import HONOURS_MAX_COMPLETION_TOKENS
 from proxy.settings import Settings, UpstreamSettings
-from proxy.settings.errors import Location
+from proxy.settings.errors import ConfigError, Location
 
 #: Each vendor's base URL as its own SDK takes it, and the variable that usually holds its key.
 _VENDORS: Final[dict[str, tuple[str | None, str]]] = {
@@ -188,6 +189,15 @@ class Router:
     @property
     def lends_key(self) -> bool:
         return any(upstream.lends_key for upstream in self.upstreams)
+
+    def check_egress(self) -> None:
+        """Fail now on a forward proxy that no call could pass."""
+        try:
+            for upstream in self.upstreams:
+                if upstream.base_url is not None:
+                    forward_proxy(URL(upstream.base_url).origin())
+        except UnusableProxy as error:
+            raise ConfigError(str(error)) from None
 
     def check_models(self, settings: Settings) -> None:
         """Fail now on a model in the config that nothing serves, rather than on the way down."""

@@ -11,6 +11,7 @@ import httpx
 from aiohttp import (
     ClientConnectorError,
     ClientError,
+    ClientHttpProxyError,
     ClientResponse,
     ClientSession,
     ConnectionTimeoutError,
@@ -20,6 +21,7 @@ from yarl import URL
 
 from ledger.errors import BadRequest
 from ledger.outcomes import Ending
+from proxy.calls.egress import UnusableProxy
 from proxy.calls.exchange import ExchangeError, passed_back
 from proxy.calls.order import Order
 from proxy.calls.upstreams import Upstream
@@ -36,6 +38,12 @@ _ENDPOINTS: Final[tuple[tuple[re.Pattern[str], WireDialect], ...]] = (
     (re.compile(r"/converse(-stream)?$"), CONVERSE),
 )
 _STREAMS: Final = (":streamGenerateContent", "/converse-stream")
+_NOT_CONNECTED: Final = (
+    ClientConnectorError,
+    ClientHttpProxyError,
+    ConnectionTimeoutError,
+    UnusableProxy,
+)
 #: Only litellm sees these. The books and the caller get the wire's own stop reason and usage.
 _STAND_INS: Final[dict[str, Json]] = {
     "messages": {"stop_reason": "end_turn", "usage": {"input_tokens": 0, "output_tokens": 0}},
@@ -135,7 +143,7 @@ class Wire(httpx.AsyncBaseTransport, httpx.AsyncByteStream):
                 headers=wire_headers(headers, self._order, self._upstream),
                 allow_redirects=False,
             )
-        except (ClientConnectorError, ConnectionTimeoutError) as error:
+        except _NOT_CONNECTED as error:
             self.ending.sent = False
             raise ExchangeError(f"could not be reached ({type(error).__name__})") from error
         except (ClientError, OSError) as error:

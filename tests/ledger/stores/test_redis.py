@@ -1,6 +1,4 @@
 import asyncio
-import shutil
-import subprocess
 import tempfile
 import time
 
@@ -18,6 +16,7 @@ from ledger.stores.base import (
     StoreUnavailable,
 )
 from tests.support.redis_servers import HOST, RedisCluster, RedisServer, SentinelGroup, free_port
+from tests.support.tls import self_signed
 
 ADD_ONE = Change(postings=[Posting(["r"], [(1, 1)])])
 
@@ -200,12 +199,8 @@ async def test_a_unix_socket(open_at, tmp_path):
         assert (await open_at(f"unix://{short}/r.sock?db=1").apply(ADD_ONE)).status == "ok"
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
 async def test_tls_verifies_the_server(open_at, tmp_path):
-    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
-    words = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
-    words += ["-addext", f"subjectAltName=IP:{HOST}", "-keyout", key, "-out", certificate]
-    subprocess.run(words, check=True, capture_output=True)
+    (certificate, key), port = self_signed(tmp_path), free_port()
     config = [f"tls-port {port}", f"tls-cert-file {certificate}", f"tls-key-file {key}"]
     with RedisServer(tmp_path, config=[*config, "tls-auth-clients no"]):
         trusting = open_at(f"rediss://{HOST}:{port}?ssl_ca_certs={certificate}")
