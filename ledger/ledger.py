@@ -25,7 +25,7 @@ _OUTAGE_RETRY_SECONDS: Final = 0.2
 class Ledger:
     def __init__(self, store: Store, policy: Policy, data_dir: Path) -> None:
         self.store = store
-        self.books = Bookkeeper(store, Spool(data_dir / "spool"))
+        self.books = Bookkeeper(store, Spool(data_dir / "spool", store))
         self.room = WaitingRoom()
         self.admission = Admission(self.books, policy, self.room)
         self.keys = Keyring(store, policy)
@@ -46,12 +46,14 @@ class Ledger:
     async def catch_up(self) -> None:
         """Before reading the books with no daemon: book what waits, and what crashes left held."""
         await self.store.health()
+        await self.books.spool.claim()
         while await self.books.unspool():
             pass
         await self.books.sweep()
 
     async def upkeep(self) -> None:
         """Renew leases, book what waits on disk and sweep up after crashes, until cancelled."""
+        claimed = False
         while True:
             lease_seconds = self.policy.lease_seconds
             try:
@@ -60,6 +62,9 @@ class Ledger:
                     await self.keys.refresh()
                     await record_config(self.store, self.policy, "config")
                     self._recorded = True
+                if not claimed and self.books.outage is None:
+                    await self.books.spool.claim()
+                    claimed = True
             except StoreError as error:
                 self.books.failed(error)
             except OSError as error:

@@ -1,6 +1,7 @@
 """Entries that the store could not take, kept on disk until it returns."""
 
 import asyncio
+import hashlib
 import logging
 import os
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Final
 from msgspec import DecodeError, json
 
 from ledger.records import Opening, Outcome, Record, encode
+from ledger.stores.base import Store
 from ledger.tasks import Task
 
 log = logging.getLogger("threebooks")
@@ -17,6 +19,10 @@ log = logging.getLogger("threebooks")
 #: Entries kept in memory while the disk cannot take them either. Past this, new calls stop.
 IN_MEMORY_MAX: Final = 100_000
 _PAGE: Final = 256
+_ELSEWHERE: Final = (
+    "%s has %d entries that wait for a store other than %s. If that store is gone for good, "
+    "move them to %s to book them here."
+)
 
 
 class Waiting(Record, frozen=True):
@@ -38,11 +44,23 @@ class Waiting(Record, frozen=True):
 _decode = json.Decoder(Waiting).decode
 
 
-class Spool:
-    """One file for each entry, so that any process can book it, and twice does no harm."""
+def _names(directory: Path) -> list[str]:
+    try:
+        return [name for name in os.listdir(directory) if name.endswith(".json")]
+    except OSError:
+        return []
 
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
+
+class Spool:
+    """One file for each entry, so that any process can book it, and twice does no harm.
+
+    Each store has a folder of its own, as processes on different stores can share `root`.
+    """
+
+    def __init__(self, root: Path, store: Store) -> None:
+        digest = hashlib.sha256(os.fsencode(store.identity)).hexdigest()
+        self._directory = root / f"{store.kind}-{digest[:12]}"
+        self._store = store
         self._in_memory: dict[str, Waiting] = {}
 
     @property
@@ -70,15 +88,29 @@ class Spool:
         """The oldest entries."""
         return [*await asyncio.to_thread(self._read_page), *self.in_memory[:_PAGE]]
 
+    async def claim(self) -> None:
+        """Take over other folders' entries whose calls this store has: it has moved since."""
+        for folder in await asyncio.to_thread(self._other_folders):
+            names = await asyncio.to_thread(_names, folder)
+            left = len(names)
+            for first in range(0, len(names), _PAGE):
+                page = names[first : first + _PAGE]
+                calls = await self._store.entries([name.rpartition("-")[0] for name in page])
+                ours = [folder / name for name, call in zip(page, calls, strict=True) if call]
+                await asyncio.to_thread(self._move_in, ours)
+                left -= len(ours)
+            if left:
+                log.warning(_ELSEWHERE, folder, left, self._store.location, self._directory)
+
     def remove(self, waiting: Waiting) -> None:
         if self._in_memory.pop(waiting.name, None) is None:
             (self._directory / waiting.name).unlink(missing_ok=True)
 
     def count(self) -> int:
-        return len(self._in_memory) + len(self._names())
+        return len(self._in_memory) + len(_names(self._directory))
 
     def _write(self, waiting: Waiting) -> None:
-        self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._make_directory()
         path = self._directory / waiting.name
         partial = path.with_suffix(".partial")
         try:
@@ -100,15 +132,22 @@ class Spool:
             finally:
                 os.close(descriptor)
 
-    def _names(self) -> list[str]:
-        try:
-            return [name for name in os.listdir(self._directory) if name.endswith(".json")]
-        except OSError:
-            return []
+    def _make_directory(self) -> None:
+        for folder in (self._directory.parent, self._directory):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def _other_folders(self) -> list[Path]:
+        return [each for each in self._directory.parent.glob("*") if each != self._directory]
+
+    def _move_in(self, paths: list[Path]) -> None:
+        for path in paths:
+            self._make_directory()
+            with suppress(FileNotFoundError):
+                path.replace(self._directory / path.name)
 
     def _read_page(self) -> list[Waiting]:
         found = []
-        for name in sorted(self._names())[:_PAGE]:
+        for name in sorted(_names(self._directory))[:_PAGE]:
             path = self._directory / name
             try:
                 found.append(_decode(path.read_bytes()))

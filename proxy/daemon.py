@@ -38,6 +38,7 @@ class Daemon:
     def __init__(self, setup: Setup) -> None:
         self.settings, policy, router, self.guard = setup
         self.ledger = Ledger(home.store_of(self.settings), policy, self.settings.data_dir)
+        home.note_store(self.settings, self.ledger.store.location)
         self.pipeline = Pipeline(self.ledger, new_client(), router, self.settings.limits)
         #: Called after each reload, with whether it was accepted.
         self.on_reload: list[Callable[[bool], None]] = []

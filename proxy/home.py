@@ -2,17 +2,21 @@
 
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
-from ledger.stores import open_store
+from ledger.stores import SQLITE_FILE_NAME, open_store
 from ledger.stores.base import Store
 from proxy.settings import ConfigError, Settings
 
 _TOKEN_FILE: Final = "admin_token"
+_STORE_FILE: Final = "store_location"
 
 
-def store_of(settings: Settings, timeout_seconds: float | None = None) -> Store:
+def store_of(
+    settings: Settings, timeout_seconds: float | None = None, existing: bool = False
+) -> Store:
     store = settings.store
     return open_store(
         None if store.url is None else store.url.get_secret_value(),
@@ -21,7 +25,34 @@ def store_of(settings: Settings, timeout_seconds: float | None = None) -> Store:
         timeout_seconds=timeout_seconds or store.timeout_seconds,
         wait_replicas=store.wait_replicas,
         sync=store.sync,
+        existing=existing,
     )
+
+
+def note_store(settings: Settings, location: str) -> None:
+    """Leave word in the data directory when a daemon keeps its ledger somewhere else."""
+    path = settings.data_dir / _STORE_FILE
+    with suppress(OSError):
+        if settings.store.url is None:
+            path.unlink(missing_ok=True)
+        else:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.write_bytes(os.fsencode(f"{location}\n"))
+
+
+def check_store(settings: Settings) -> None:
+    """Keep a command that was not given the daemon's config from working on another ledger."""
+    if settings.store.url is not None or settings.config_path is not None:
+        return
+    try:
+        location = os.fsdecode((settings.data_dir / _STORE_FILE).read_bytes()).strip()
+    except OSError:
+        return
+    if location and location != str((settings.data_dir / SQLITE_FILE_NAME).resolve()):
+        raise ConfigError(
+            f"The daemon of {settings.data_dir} keeps its ledger at {location}. Give this command "
+            "the daemon's --config, or set THREEBOOKS_CONFIG or THREEBOOKS_STORE__URL."
+        )
 
 
 def admin_token(settings: Settings) -> str:

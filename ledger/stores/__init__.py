@@ -1,5 +1,6 @@
 """Open the store that a URL names."""
 
+import os
 from pathlib import Path
 from typing import Literal
 from urllib.parse import unquote
@@ -22,8 +23,13 @@ def open_store(
     wait_replicas: int = 0,
     sync: Literal["normal", "full"] = "normal",
     clock: Clock | None = None,
+    existing: bool = False,
 ) -> Store:
-    """Call inside a running loop. Redis is not contacted until the store is first used."""
+    """Call inside a running loop. Redis is not contacted until the store is first used.
+
+    With `existing`, a ledger that is not there is an error, so that a mistyped place does not
+    make a new one and report that nothing was spent.
+    """
     if url is None:
         path = data_dir / SQLITE_FILE_NAME
     elif url.lower().startswith("sqlite:"):
@@ -38,6 +44,12 @@ def open_store(
             timeout_seconds=timeout_seconds,
             wait_replicas=wait_replicas,
             clock=clock,
+            existing=existing,
+        )
+    if existing and not os.path.exists(path):
+        raise StoreError(
+            f"there is no ledger at {path}; `threebooks serve` makes one, "
+            "and --data-dir or --config names another"
         )
     return SqliteStore(path, timeout_seconds=timeout_seconds, sync=sync, clock=clock)
 

@@ -139,6 +139,8 @@ class Store(Protocol):
     #: "sqlite" or "redis", and where it is, with no credential.
     kind: str
     location: str
+    #: Differs between any two ledgers, though one ledger can be reached under several.
+    identity: str
 
     def now(self) -> int:
         """The store's own time, which all processes share. Makes no round trip."""

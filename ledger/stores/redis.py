@@ -39,6 +39,9 @@ KEYS_PER_SCRIPT_MAX: Final = 500
 #: WAIT gets this share of the time that is left, so that its answer can still arrive.
 WAIT_SHARE: Final = 0.8
 
+#: In place of a version, it tells greet.lua to make no ledger.
+_ABSENT: Final = b"absent"
+
 _GREET: Final = Script("greet")
 _APPLY: Final = Script("rows", "exact", "preserve", "apply")
 _READ: Final = Script("rows", "read")
@@ -67,10 +70,13 @@ class RedisStore:
         timeout_seconds: float,
         wait_replicas: int,
         clock: Clock | None,
+        existing: bool = False,
     ) -> None:
         self._layout = Layout(name)
         self._locator = Locator(parse_redis_url(url), name, timeout_seconds)
         self.location = self._locator.url.location
+        self.identity = f"{self.location} {self._locator.url.database} {name}"
+        self._name, self._existing = name, existing
         self._loop = asyncio.get_running_loop()
         self._timeout_seconds = timeout_seconds
         self._wait_replicas = wait_replicas
@@ -196,8 +202,14 @@ class RedisStore:
 
     async def _greet(self, connection: Any) -> None:
         sent = self._server_clock.ticks()
-        now, version = await _GREET(connection, self._layout.fixed, FORMAT_VERSION)
+        stamp = _ABSENT if self._existing else FORMAT_VERSION
+        now, version = await _GREET(connection, self._layout.fixed, stamp)
         self._server_clock.observe(now, sent)
+        if version == _ABSENT:
+            raise StoreError(
+                f"there is no ledger named '{self._name}' at {self.location}; "
+                "`threebooks serve` makes one, and store.url or store.name names another"
+            )
         check_stamp(version, self.location)
 
     async def _flush_changes(self) -> None:

@@ -56,7 +56,7 @@ class SqliteStore:
         clock: Clock | None = None,
     ) -> None:
         self._path = path.resolve()
-        self.location = str(self._path)
+        self.location = self.identity = str(self._path)
         self._timeout_seconds = timeout_seconds
         self._read_only = read_only
         self._clock = clock or host_clock

@@ -14,7 +14,6 @@ from proxy.cli.common import (
     Config,
     DataDir,
     print_json,
-    require_ledger,
     settings_for_store,
     with_ledger,
 )
@@ -79,8 +78,7 @@ def list_raised(
         return found
 
     settings = settings_for_store(config, data_dir)
-    require_ledger(settings)
-    found = with_ledger(settings, read)
+    found = with_ledger(settings, read, existing=True)
     if as_json:
         print_json({"data": found})
     elif not found:

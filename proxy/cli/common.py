@@ -2,7 +2,6 @@
 
 import asyncio
 import getpass
-import os
 import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -11,10 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Final, TypeVar
 import typer
 from msgspec import json
 
-from ledger.errors import NotFound
-
 if TYPE_CHECKING:
     from ledger.ledger import Ledger
+    from ledger.stores.base import Store
     from proxy.settings import Settings
 
 Result = TypeVar("Result")
@@ -56,13 +54,21 @@ def settings_for_store(config: Path | None, data_dir: Path | None) -> "Settings"
     return load_settings(config, data_dir, need_secrets=False)
 
 
-def with_ledger(settings: "Settings", work: Callable[["Ledger"], Awaitable[Result]]) -> Result:
+def command_store(settings: "Settings", existing: bool, seconds: float = _STORE_SECONDS) -> "Store":
+    from proxy.home import check_store, store_of
+
+    check_store(settings)
+    return store_of(settings, seconds, existing)
+
+
+def with_ledger(
+    settings: "Settings", work: Callable[["Ledger"], Awaitable[Result]], existing: bool = False
+) -> Result:
     """Work on the store directly, whether or not a daemon is running."""
     from ledger.ledger import Ledger
-    from proxy.home import store_of
 
     async def run() -> Result:
-        ledger = Ledger(store_of(settings, _STORE_SECONDS), settings.policy(), settings.data_dir)
+        ledger = Ledger(command_store(settings, existing), settings.policy(), settings.data_dir)
         try:
             await ledger.catch_up()
             return await work(ledger)
@@ -80,16 +86,6 @@ def ledger_file(settings: "Settings") -> Path | None:
         return settings.data_dir / SQLITE_FILE_NAME
     url = settings.store.url.get_secret_value()
     return sqlite_path(url) if url.lower().startswith("sqlite:") else None
-
-
-def require_ledger(settings: "Settings") -> None:
-    """Keep a mistyped --data-dir from making a new ledger, and reporting that nothing was spent."""
-    path = ledger_file(settings)
-    if path is not None and not os.path.exists(path):
-        raise NotFound(
-            f"There is no ledger at {path}. `threebooks serve` makes one; "
-            "--data-dir or --config names another."
-        )
 
 
 def existing_ledger(
@@ -112,8 +108,7 @@ def existing_ledger(
         return await work(ledger)
 
     if archive is None:
-        require_ledger(settings)
-        return with_ledger(settings, informed)
+        return with_ledger(settings, informed, existing=True)
 
     async def run() -> Result:
         # Today's shared ceilings say nothing about an archive, which lacks their balances.

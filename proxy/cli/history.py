@@ -18,7 +18,7 @@ import typer
 
 from ledger.errors import BadRequest
 from ledger.stores.base import Store, StoreError
-from proxy.cli.common import AsJson, Config, DataDir, print_json, settings_for_store
+from proxy.cli.common import AsJson, Config, DataDir, command_store, print_json, settings_for_store
 
 if TYPE_CHECKING:
     from ledger.history.audit import Audit
@@ -31,7 +31,6 @@ FromArchive = Annotated[
     Path | None, typer.Option("--archive", metavar="FILE", help="Read this archive instead.")
 ]
 
-_STORE_SECONDS: Final = 15
 _TERMINAL_SECONDS: Final = 0.25
 _LOG_SECONDS: Final = 5.0
 _DIFFERENCES_SHOWN: Final = 50
@@ -235,16 +234,11 @@ def _run(
     archive: Path | None = None,
     may_be_new: bool = False,
 ) -> Result:
-    from ledger.stores import SQLITE_FILE_NAME, open_sqlite_file
-    from proxy.home import store_of
-
-    default = settings.data_dir / SQLITE_FILE_NAME
-    if not (may_be_new or archive or settings.store.url or default.exists()):
-        raise StoreError(f"there is no ledger at {default}")
+    from ledger.stores import open_sqlite_file
 
     async def run() -> Result:
         if archive is None:
-            store = store_of(settings, _STORE_SECONDS)
+            store = command_store(settings, existing=not may_be_new)
         else:
             store = open_sqlite_file(archive, read_only=True)
         try:

@@ -34,7 +34,7 @@ _CLASS_NAMES: Final = {
 _VERDICTS: Final = {
     "matched": ("The ledger and the bill agree.", "green"),
     "within_tolerance": ("The ledger and the bill agree within the tolerance.", "green"),
-    "incomplete": ("What could be compared agrees, but the bill is incomplete.", "yellow"),
+    "incomplete": ("What could be compared agrees, but some figures are missing.", "yellow"),
     "mismatch": ("The ledger and the bill differ.", "red"),
 }
 
@@ -105,7 +105,7 @@ def reconcile(
         changed = 0 if dry_run else await save(ledger.store, result, allowed)
         return {**result_view(result, allowed), "days_changed": changed}
 
-    view = with_ledger(settings, work)
+    view = with_ledger(settings, work, existing=True)
     if as_json:
         print_json(view)
     else:
@@ -151,9 +151,11 @@ def _show(view: dict[str, Any]) -> None:
         lines = [line for line in view["lines"] if (line["vendor"], line["report"]) == own]
         days = " to ".join(sorted({report["first_day"], report["last_day"]}))
         agreed = sum(line["status"] == "matched" for line in lines)
+        usd = report["ledger_usd"]
+        booked = "The ledger's cost is unknown" if usd is None else f"The ledger has {money(usd)}"
         say(
             f"{' '.join(own)}, {days}: {agreed:,} of {counted(len(lines), 'line')} (a model's day) "
-            f"matched. The ledger has {money(report['ledger_usd'])}.",
+            f"matched. {booked}.",
             "bold",
         )
         if any(line["differences"] for line in lines):
@@ -162,12 +164,28 @@ def _show(view: dict[str, Any]) -> None:
                 f"The bill less the ledger: {_signed(report['usd'])}. Unconfirmed calls could "
                 f"explain {money(report['unconfirmed_explains_usd'])}."
             )
+        for line in filter(lambda each: each["status"] == "unknown", lines):
+            say(f"{_title(line)}: {_unknowns(line)}.", "yellow")
         say()
     for note in view["notes"]:
         say(f"Note: {note}")
     for missing in view["missing"]:
         say(missing, "yellow")
     say(*_VERDICTS[view["status"]])
+
+
+def _title(line: dict[str, Any]) -> str:
+    return f"{line['day']} {line['model_version'] or '(no model named)'}"
+
+
+def _unknowns(line: dict[str, Any]) -> str:
+    lacking = {
+        side: [_CLASS_NAMES.get(kind, kind) for kind, n in line[side].items() if n is None]
+        for side in ("ledger", "bill")
+    }
+    return "; ".join(
+        f"unknown in the {side}: {', '.join(names)}" for side, names in lacking.items() if names
+    )
 
 
 def _show_differences(lines: list[dict[str, Any]]) -> None:
@@ -180,14 +198,17 @@ def _show_differences(lines: list[dict[str, Any]]) -> None:
         if calls := line["unconfirmed"]["calls"]:
             remarks.append(counted(calls, "unconfirmed call"))
         say()
-        model = line["model_version"] or "(no model named)"
-        say(f"{line['day']} {model}{': ' if remarks else ''}{', '.join(remarks)}")
+        say(f"{_title(line)}{': ' if remarks else ''}{', '.join(remarks)}")
         rows = table("Class", "Field", ">Ledger", ">Bill", ">Difference", ">Worth", ">Unconfirmed")
         for each in line["differences"]:
             ours, theirs, explained = (
                 money(each[name]) if line["report"] == "cost" else each[name]
                 for name in ("expected", "observed", "unconfirmed_explains")
             )
+            if each["lower_bound"] == "ledger":
+                ours = f"at least {ours}"
+            elif each["lower_bound"] == "bill":
+                theirs = f"at least {theirs:,}" if isinstance(theirs, int) else f"at least {theirs}"
             name = _CLASS_NAMES.get(each["class"], each["class"])
             sizes = _signed(each["difference"]), _signed(each["usd"])
             add_row(rows, name, each["field"], ours, theirs, *sizes, explained)

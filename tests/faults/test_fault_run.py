@@ -149,7 +149,7 @@ def drive(traffic, daemons, sources, seed):
 
 
 def at_rest(daemons):
-    assert not [path for daemon in daemons for path in daemon.data_dir.glob("spool/*.json")]
+    assert not [path for daemon in daemons for path in daemon.data_dir.glob("spool/*/*.json")]
     assert daemons[0].calls(state="held") == []
     return True
 

@@ -8,7 +8,8 @@ import httpx
 import pytest
 
 from tests.faults.breakage import SmallDisk
-from tests.support.redis_servers import RedisCluster, RedisServer, SentinelGroup
+from tests.support.commands import threebooks
+from tests.support.redis_servers import HOST, RedisCluster, RedisServer, SentinelGroup
 from tests.support.waiting import eventually
 
 PATIENCE = 60
@@ -21,7 +22,7 @@ def redis(tmp_path):
 
 
 def waiting(daemon):
-    return list(daemon.data_dir.glob("spool/*.json"))
+    return list(daemon.data_dir.glob("spool/*/*.json"))
 
 
 def states(daemon, task):
@@ -87,6 +88,30 @@ def test_receipts_wait_on_disk_and_survive_a_kill(start_daemon, redis, vendor):
 
     daemon.kill()
     redis.start()
+    daemon.start()
+
+    eventually(lambda: states(daemon, "job") == {"settled": 2} and not waiting(daemon), PATIENCE)
+    assert spent(daemon, "job") == vendor.billed_nano()
+
+
+def test_waiting_receipts_go_only_to_their_own_ledger(start_daemon, redis, vendor, tmp_path):
+    daemon = start_daemon(store={"url": redis.url})
+    with vendor.gate() as gate:
+        replies = daemon.start_burst([{"task": "job"}] * 2)
+        gate.wait_for(2)
+        redis.kill()
+    assert [reply.status_code for reply in replies.result()] == [200, 200]
+    daemon.kill()
+
+    ceiling = "ceiling", "job", "usd=2", "--data-dir", daemon.data_dir
+    bare = threebooks(*ceiling)
+    assert bare.status == 2 and f"keeps its ledger at {redis.url}" in bare.err
+    (other := tmp_path / "other.yaml").write_text("timezone: UTC")
+    assert threebooks(*ceiling, "--config", other).status == 0
+    assert len(waiting(daemon)) == 2
+
+    redis.start()
+    daemon.rewrite_config(daemon.config | {"store": {"url": redis.url.replace(HOST, "localhost")}})
     daemon.start()
 
     eventually(lambda: states(daemon, "job") == {"settled": 2} and not waiting(daemon), PATIENCE)

@@ -49,7 +49,7 @@ async def test_a_receipt_stays_on_disk_until_a_replica_has_it(redis_server, tmp_
     store = open_store(
         redis_server.url, tmp_path, name="unreplicated", timeout_seconds=0.2, wait_replicas=1
     )
-    books = Bookkeeper(store, Spool(tmp_path / "spool"))
+    books = Bookkeeper(store, Spool(tmp_path / "spool", store))
     await books.spool.add(Waiting(call.opening, RECEIPT))
 
     for _ in range(3):
@@ -65,10 +65,11 @@ async def test_one_round_books_a_backlog_and_sets_aside_what_it_cannot_read(hist
     call, books = await history.call("job", "held"), history.ledger.books
     for at in range(300):
         await books.spool.add(Waiting(call.opening, Outcome("settled", at)))
-    (tmp_path / "spool" / "0.json").write_text("{")
+    [folder] = (tmp_path / "spool").iterdir()
+    (folder / "0.json").write_text("{")
 
     await books.tend(600)
 
     assert books.spool.count() == 0
-    assert (tmp_path / "spool" / "0.unreadable").read_text() == "{"
+    assert (folder / "0.unreadable").read_text() == "{"
     assert len((await get_call(history.store, call.id)).outcomes) == 1

@@ -1,7 +1,7 @@
 -- Stamp a new ledger with its format version. Returns the time and the version that is stored,
 -- which is empty if the ledger's keys hold something else.
 local format_key = KEYS[1] -- the rest are the other keys that every ledger has
-local version = ARGV[1]
+local version = ARGV[1] -- or 'absent', which is returned and never stored
 
 local now = redis.call('TIME')
 local kind = redis.call('TYPE', format_key).ok
@@ -11,5 +11,5 @@ end
 if redis.call('EXISTS', unpack(KEYS)) > 0 then
   return {now, ''}
 end
-redis.call('SET', format_key, version)
+if version ~= 'absent' then redis.call('SET', format_key, version) end
 return {now, version}

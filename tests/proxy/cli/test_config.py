@@ -24,13 +24,17 @@ def run(tmp_path):
     return run
 
 
-@pytest.mark.parametrize(
-    "command", ["tasks", "task x", "report", "gaps", "accounts", "events", "resolve", "keys list"]
-)
-def test_reading_makes_no_ledger(run, command):
-    ran = run(*command.split())
-    assert ran.status == 2
-    assert "There is no ledger at" in ran.err
+READS = "tasks, task x, report, gaps, accounts, events, resolve, keys list, audit, export"
+
+
+@pytest.mark.parametrize("command", READS.split(", "))
+def test_reading_makes_no_ledger(run, command, redis_server, tmp_path):
+    mistyped = f"{{url: 'sqlite://{tmp_path}/ledgr.db'}}", f"{{url: '{redis_server.url}', name: x}}"
+    for store in ("{}", *mistyped):
+        ran = run(*command.split(), config=f"store: {store}")
+        assert ran.status == 2
+        assert "here is no ledger" in ran.err
+    assert not redis_server.command("KEYS", "{x}*")
 
 
 def test_a_sound_config_is_summed_up_without_its_secrets(run):
