@@ -5,6 +5,7 @@ from typing import Final, NamedTuple
 
 from ledger.bills import invoice_gaps
 from ledger.explanations import GAP_KINDS
+from ledger.history import register
 from ledger.ids import parse_time
 from ledger.queries import CallFilter, each_call
 from ledger.reports import Days
@@ -85,7 +86,8 @@ async def gap_report(store: Store, wanted: GapFilter, limit: int) -> View:
     for gap in of_bills:
         summary.add(gap)
     newest: list[View] = []
-    async for call in each_call(store, wanted.calls()):
+    calls = wanted.calls()
+    async for call in each_call(store, calls):
         for gap in filter(wanted.matches, map(gap_view, call.gaps)):
             summary.add(gap)
             if len(newest) < limit:
@@ -97,4 +99,5 @@ async def gap_report(store: Store, wanted: GapFilter, limit: int) -> View:
         "data": newest + of_bills[:limit],
         "summary": summary.rows(),
         "complete": looked_at < CALLS_MAX,
+        "archives": (await register.read(store))[1].files_between(calls.since, calls.until),
     }

@@ -199,6 +199,12 @@ def resolve(
     usd: Annotated[
         str | None, typer.Option("--usd", metavar="AMOUNT", help="Book each at this cost.")
     ] = None,
+    input_tokens: Annotated[
+        str | None, typer.Option(metavar="N", help="With --usd: each one's input tokens.")
+    ] = None,
+    output_tokens: Annotated[
+        str | None, typer.Option(metavar="N", help="With --usd: each one's output tokens.")
+    ] = None,
     note: Note = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show, and change nothing.")] = False,
     as_json: AsJson = False,
@@ -220,10 +226,16 @@ def resolve(
     rulings = billed + free + (usd is not None)
     if rulings > 1 or (not rulings and (ids or everything or dry_run)):
         raise BadRequest("Give exactly one of --billed, --free and --usd AMOUNT.")
+    tokens = (
+        resolving.token_count("--input-tokens", input_tokens),
+        resolving.token_count("--output-tokens", output_tokens),
+    )
+    if usd is None and tokens != (None, None):
+        raise BadRequest("--input-tokens and --output-tokens go with --usd AMOUNT.")
     ruling = None
     if rulings:
         cost = None if usd is None else parse_quantity("usd", usd)
-        ruling = resolving.Ruling(not free, cost, actor(), note, dry_run)
+        ruling = resolving.Ruling(not free, cost, actor(), note, dry_run, *tokens)
     chosen.check(needed=ruling is not None)
     view = existing_ledger(config, data_dir, lambda ledger: resolving.run(ledger, chosen, ruling))
     (print_json if as_json else resolving.show)(view)

@@ -6,10 +6,12 @@ from ledger import operator
 from ledger.amounts import Dimension, format_usd
 from ledger.errors import BadRequest, NotFound
 from ledger.ledger import Ledger
+from ledger.quantities import parse_count
 from ledger.queries import CallFilter, each_call, get_call
 from ledger.records import Call
 from ledger.stores.base import Store
 from ledger.stories import scope_of
+from ledger.usage import TOKENS_MAX
 from ledger.views import View, call_view
 from proxy.cli import show_call
 from proxy.cli.tables import counted, hanging, money, say
@@ -40,12 +42,36 @@ class Ruling(NamedTuple):
     actor: str
     note: str | None
     dry_run: bool
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+    @property
+    def keeps_worst_tokens(self) -> bool:
+        return self.billed and None in (self.input_tokens, self.output_tokens)
+
+    def figures_of(self, call: Call) -> dict[Dimension, int]:
+        figures: dict[Dimension, int] = {} if self.usd is None else {"usd": self.usd}
+        output = self.output_tokens
+        if output is None:
+            output = call.standing.charge.output_tokens
+        else:
+            figures["output_tokens"] = output
+        if self.input_tokens is not None:
+            figures["total_tokens"] = self.input_tokens + output
+        return figures
 
     def cost_of(self, call: Call) -> int | None:
         charge = call.standing.charge
         if not self.billed or self.usd is not None:
             return self.usd or 0
         return None if charge.unpriced else charge.usd
+
+
+def token_count(flag: str, text: str | None) -> int | None:
+    count = None if text is None else parse_count(flag, text)
+    if count is not None and count > TOKENS_MAX:
+        raise BadRequest(f"{flag} is for one call, and can be at most {TOKENS_MAX:,}.")
+    return count
 
 
 async def _selected(store: Store, chosen: Selection) -> list[Call]:
@@ -70,10 +96,9 @@ async def run(ledger: Ledger, chosen: Selection, ruling: Ruling | None) -> View:
     calls = await _selected(ledger.store, chosen)
     after, skipped = calls, []
     if ruling is not None and not ruling.dry_run:
-        figures: dict[Dimension, int] = {} if ruling.usd is None else {"usd": ruling.usd}
         after = []
         for call in calls:
-            terms = ruling.billed, figures, ruling.actor, ruling.note
+            terms = ruling.billed, ruling.figures_of(call), ruling.actor, ruling.note
             try:
                 after.append(await operator.resolve(ledger.books, call.id, *terms))
             except BadRequest as error:
@@ -88,6 +113,7 @@ async def run(ledger: Ledger, chosen: Selection, ruling: Ruling | None) -> View:
         "unconfirmed_usd": _total([None if each.unpriced else each.usd for each in charges]),
         "action": "listed" if ruling is None else "dry_run" if ruling.dry_run else "resolved",
         "billed_usd": None if ruling is None else _total([*map(ruling.cost_of, calls)]),
+        "worst_case_tokens": ruling is not None and ruling.keeps_worst_tokens,
         "skipped": skipped,
     }
 
@@ -111,7 +137,11 @@ def show(view: View) -> None:
     if view["action"] == "listed":
         say(f"Unconfirmed: {calls}, at most {before}.")
         hanging("", "Check the vendor's bill, then give ids, --task, --before or --all, with one")
-        hanging("", "of --billed, --free and --usd AMOUNT.")
+        hanging("", "of --billed, --free and --usd AMOUNT --input-tokens N --output-tokens N.")
         return
     verb = "Resolved" if resolved else "Nothing was changed. This would resolve"
     hanging("", f"{verb} {calls}: {money(view['billed_usd'])} spent, for {before} unconfirmed.")
+    if view["billed_usd"] is None:
+        hanging("", "With no price or no output cap, only an estimate counts. --usd books a cost.")
+    if view["worst_case_tokens"]:
+        hanging("", "Tokens that you did not give count at their worst case, above a usage bill's.")

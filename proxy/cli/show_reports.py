@@ -132,7 +132,10 @@ def _accepted(view: View) -> None:
 def _unknowns(total: View) -> None:
     notes = []
     if calls := total["unpriced_calls"]:
-        notes.append(f"The cost of {counted(calls, 'call')} is {UNKNOWN} (+?), for want of a rate.")
+        notes.append(
+            f"The cost of {counted(calls, 'call')} is {UNKNOWN} (+?), for want of a rate, or of "
+            "both a receipt and an output cap."
+        )
     if calls := total["reasoning_unknown_calls"]:
         notes.append(f"There is no reasoning count for {counted(calls, 'call')}.")
     if calls := total["unconfirmed_calls"]:
@@ -163,6 +166,8 @@ def _bridge(bridge: View) -> None:
 
 
 def gaps(view: View) -> None:
+    for path in view["archives"]:
+        say(f"Left out: archived calls. To read them, add --archive {path}", "yellow")
     if not view["summary"]:
         say("No gaps found.")
         return

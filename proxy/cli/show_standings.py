@@ -97,7 +97,7 @@ def balance(view: View) -> str:
     tokens = counted(spent["total_tokens"], "token")
     words = f"Spent {usd} on {counted(spent['calls'], 'call')} ({tokens})"
     if spent["unpriced_calls"]:
-        words += f", {spent['unpriced_calls']:,} of them with no known price"
+        words += f", {spent['unpriced_calls']:,} of them at an unknown cost"
     for part in ("held", "unconfirmed"):
         if calls := view[part]["calls"]:
             words += f"; {amount(view[part])} {part} for {counted(calls, 'call')}"

@@ -145,7 +145,12 @@ def test_resolve(daemon, run, shared_vendor):
     assert run("resolve", "--before", "2001-01-01", "--free", "--json").json()["calls"] == 0
     assert daemon.task("lost")["unconfirmed"]["calls"] == 4
 
-    assert "Resolved 2 calls: $0.50 spent" in run("resolve", *ids[:2], "--usd", "0.25").out
+    tokens = "--input-tokens", "1k", "--output-tokens", "7"
+    assert "worst case" not in run("resolve", ids[0], "--usd", "0.25", *tokens).out
+    spent = daemon.task("lost")["spent"]
+    assert (spent["total_tokens"], spent["output_tokens"]) == (1007, 7)
+    told = run("resolve", ids[1], "--usd", "0.25").out
+    assert "Resolved 1 call: $0.25 spent" in told and "count at their worst case" in told
     assert run("resolve", ids[2], "--free").status == 0
     assert run("resolve", "--task", "lost", "--billed").status == 0
     task = daemon.task("lost")
@@ -180,6 +185,7 @@ def test_users_text_stays_text(daemon, run):
         (["resolve", "--all"], "exactly one of"),
         (["resolve", "--all", "--free", "--billed"], "exactly one of"),
         (["resolve", "--free"], "which calls"),
+        (["resolve", "--all", "--free", "--output-tokens", "5"], "go with --usd"),
         (["keys", "create", "k", "--expires", "soon"], "a span such as 30d"),
         (["keys", "create", "k", "--ceiling", "usd=1, per=year"], "not a period"),
         (["tasks", "--archive", "/nowhere/archive.db"], "no ledger at"),
@@ -244,3 +250,5 @@ def test_an_archive_is_read_like_a_ledger(start_daemon, tmp_path):
     assert read("report")["total"]["usd"] == call["receipt"]["usd"]
     assert [gap["kind"] for gap in read("gaps")["data"]] == ["limit_hit"]
     assert not (tmp_path / "absent").exists()
+    assert f"--archive {archive}" in run("gaps").words
+    assert run("gaps", "--until", "2001-01-01", "--json").json()["archives"] == []
