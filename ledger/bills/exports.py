@@ -96,6 +96,8 @@ class Item(NamedTuple):
     detail: str
     #: None where the row does not say.
     figures: Mapping[str, int | None]
+    #: What the cells that are filled in add up to, for each class that is None above.
+    known_parts: Mapping[str, int]
 
 
 class Export(NamedTuple):

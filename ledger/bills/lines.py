@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Final, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from ledger.amounts import NANO
 from ledger.bills.exports import COST, Item
@@ -10,9 +10,12 @@ from ledger.totals import Totals
 
 CENT: Final = NANO // 100
 PRICED_CLASSES: Final = ("uncached_input", "cache_read", "cache_write", "output")
+#: A line that lacks one of these figures, on either side, cannot pass.
+_ESSENTIAL: Final = ("input", "uncached_input", "output", COST)
 
 #: Nano-dollars for one token of each of `PRICED_CLASSES`.
 Rates = Mapping[str, Fraction]
+Side = Literal["ledger", "bill"]
 
 
 class Difference(NamedTuple):
@@ -26,6 +29,8 @@ class Difference(NamedTuple):
     #: How much of the difference unconfirmed calls could account for, and what that is worth.
     explained: int
     explained_usd: int | None
+    #: The side whose figure is only the part that is known, and already exceeds the other's.
+    lower_bound: Side | None = None
 
     @property
     def cause(self) -> str:
@@ -35,10 +40,17 @@ class Difference(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    #: The figures of each side by class. The bill's is None where it does not say.
-    ledger: Mapping[str, int]
+    #: The figures of each side by class. None is unknown, in whole or in part.
+    ledger: Mapping[str, int | None]
     bill: Mapping[str, int | None]
     differences: list[Difference]
+
+    @property
+    def complete(self) -> bool:
+        """Whether the differences tell how far apart the two sides are."""
+        sides = (self.ledger, self.bill)
+        unknown = any(side.get(kind, 0) is None for side in sides for kind in _ESSENTIAL)
+        return not (unknown or any(each.lower_bound for each in self.differences))
 
 
 def booked(totals: Totals) -> dict[str, int]:
@@ -54,9 +66,17 @@ def booked(totals: Totals) -> dict[str, int]:
     }
 
 
+def booked_usd(totals: Totals) -> int | None:
+    return None if totals.unpriced_calls else totals.usd
+
+
 def _total(items: Sequence[Item], kind: str) -> int | None:
     figures = [item.figures.get(kind) for item in items]
     return None if None in figures else sum(filter(None, figures))
+
+
+def _known(items: Sequence[Item], kind: str) -> int:
+    return sum(item.figures.get(kind) or item.known_parts.get(kind, 0) for item in items)
 
 
 def compare_usage(
@@ -69,12 +89,17 @@ def compare_usage(
     """`kinds` are the classes that such a report can have, and `fields` those that this one has."""
     ours = booked(totals)
     theirs = {kind: _total(items, kind) if kind in fields else None for kind in kinds}
-    excess = {
-        kind: n - ours[kind] for kind, n in theirs.items() if n is not None and n != ours[kind]
-    }
+    excess = {}
+    for kind, total in theirs.items():
+        count = _known(items, kind) - ours[kind]
+        # A blank cell may make up a shortfall, but cannot take an excess away.
+        if count > 0 or (count and total is not None):
+            excess[kind] = count
     # Where the input as a whole is accounted for, a cached token replaces an uncached one.
-    replaces = theirs.get("input") is not None
-    if "uncached_input" in excess and not sum(excess.get(k, 0) for k in PRICED_CLASSES[:3]):
+    replaces = theirs.get("input") is not None or "input" in excess
+    moved = [kind for kind in PRICED_CLASSES[:3] if kind in excess]
+    exact = all(theirs[kind] is not None for kind in moved)
+    if "uncached_input" in moved and exact and not sum(excess[kind] for kind in moved):
         del excess["uncached_input"]
         replaces = True
 
@@ -101,9 +126,8 @@ def compare_usage(
         explained = max(0, min(count, room[pool]))
         room[pool] -= explained
         figures = (ours[kind], ours[kind] + count, worth(kind, count))
-        differences.append(
-            Difference(fields[kind], kind, *figures, explained, worth(kind, explained))
-        )
+        found = Difference(fields[kind], kind, *figures, explained, worth(kind, explained))
+        differences.append(found._replace(lower_bound="bill") if theirs[kind] is None else found)
     return Comparison({kind: ours[kind] for kind in kinds}, theirs, differences)
 
 
@@ -116,17 +140,21 @@ def _rounding(items: Sequence[Item], totals: Totals) -> int:
 def compare_cost(
     totals: Totals, items: Sequence[Item], field: str, rates: Rates | None
 ) -> Comparison:
-    theirs = _total(items, COST)
-    sides = ({COST: totals.usd}, {COST: theirs})
-    if theirs is None or abs(theirs - totals.usd) <= _rounding(items, totals):
+    spent, theirs, known = booked_usd(totals), _total(items, COST), _known(items, COST)
+    sides = ({COST: spent}, {COST: theirs})
+    # What is unknown of the smaller side may make up the difference.
+    smaller = spent if known > totals.usd else theirs
+    if smaller is None or abs(known - totals.usd) <= _rounding(items, totals):
         return Comparison(*sides, [])
-    parts = _by_class(totals, items, rates) or [(COST, totals.usd, theirs)]
+    bound: Side | None = "bill" if theirs is None else "ledger" if spent is None else None
+    by_class = [] if bound else _by_class(totals, items, rates)
+    parts = by_class or [(COST, totals.usd, known)]
     room, differences = totals.unconfirmed_usd, []
     for kind, ours, billed in parts:
         explained = max(0, min(billed - ours, room))
         room -= explained
         differences.append(
-            Difference(field, kind, ours, billed, billed - ours, explained, explained)
+            Difference(field, kind, ours, billed, billed - ours, explained, explained, bound)
         )
     return Comparison(*sides, differences)
 

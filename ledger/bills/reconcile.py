@@ -33,8 +33,6 @@ from ledger.usage import Usage
 _PERCENT: Final = re.compile(r"\s*([0-9]{1,3}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})\s*%\s*")
 #: What a page of quiet days says of a model that the ledger has.
 _NO_FIELDS: Final = {kind: f"{kind}_tokens" for kind in ("input", "output")}
-#: A line that lacks one of these figures cannot be called a match.
-_ESSENTIAL: Final = ("input", "uncached_input", "output", COST)
 
 
 class Tolerance(NamedTuple):
@@ -66,7 +64,9 @@ class Line(NamedTuple):
     @property
     def usd(self) -> int | None:
         worths = [difference.usd for difference in self.comparison.differences]
-        return None if None in worths else sum(filter(None, worths))
+        return (
+            sum(filter(None, worths)) if self.comparison.complete and None not in worths else None
+        )
 
     @property
     def explained_usd(self) -> int | None:
@@ -74,15 +74,14 @@ class Line(NamedTuple):
         return None if None in worths else sum(filter(None, worths))
 
     def status(self, tolerance: Tolerance) -> str:
-        differences = self.comparison.differences
-        if not differences:
-            unknown = any(self.comparison.bill.get(kind, 0) is None for kind in _ESSENTIAL)
-            return "unknown" if unknown else "matched"
-        if self.usd is None or tolerance == Tolerance():
-            return "mismatch"
-        size = sum(abs(difference.usd or 0) for difference in differences)
+        worths = [difference.usd for difference in self.comparison.differences]
+        size = sum(abs(usd or 0) for usd in worths)
         allowed = tolerance.usd + tolerance.share * self.totals.usd
-        return "within_tolerance" if size <= allowed else "mismatch"
+        if worths and (None in worths or tolerance == Tolerance() or size > allowed):
+            return "mismatch"
+        if not self.comparison.complete:
+            return "unknown"
+        return "within_tolerance" if worths else "matched"
 
 
 @dataclass
@@ -238,11 +237,14 @@ def _remarks(bill: Bill, billed: BillDay, lines: Sequence[Line]) -> Iterator[str
             )
         if line.model is None and line.only_in != "bill":
             yield f"{report} has rows with no model, so whole days were compared."
+        if line.totals.unpriced_calls:
+            yield (
+                f"The ledger has no price for some calls to {line.model or bill.vendor}. "
+                "Their cost counts as unknown, not zero."
+            )
         if bill.report != "cost" or not line.comparison.differences:
             continue
-        if line.totals.unpriced_calls:
-            yield f"The ledger has no price for some calls to {line.model or bill.vendor}."
         if line.model is None and line.only_in == "bill":
             yield f"{report} has charges with no model. The ledger books tool fees to the model."
-        if source.cents and (line.usd or 0) < 0:
+        if source.cents and sum(each.usd or 0 for each in line.comparison.differences) < 0:
             yield f"{report} may leave out the cost of the priority tier."

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from ledger.amounts import format_usd
-from ledger.bills.lines import Difference
+from ledger.bills.lines import Difference, booked_usd
 from ledger.bills.reconcile import Line, Reconciliation, Tolerance
 from ledger.bills.stored import InvoiceGap, save_day
 from ledger.stores.base import Store
@@ -33,11 +33,14 @@ def _difference_view(report: str, difference: Difference) -> View:
         "unconfirmed_explains": _figure(report, difference.explained),
         "unconfirmed_explains_usd": _usd(difference.explained_usd),
         "cause": difference.cause,
+        "lower_bound": difference.lower_bound,
     }
 
 
 def _line_view(report: str, line: Line, tolerance: Tolerance) -> View:
     totals, (ledger, bill, differences) = line.totals, line.comparison
+    # The totals do not say whether the calls with no price are among the unconfirmed ones.
+    in_doubt = totals.unconfirmed_calls and totals.unpriced_calls
     return {
         "model_version": line.model,
         "status": line.status(tolerance),
@@ -48,7 +51,7 @@ def _line_view(report: str, line: Line, tolerance: Tolerance) -> View:
             "calls": totals.unconfirmed_calls,
             "input": totals.unconfirmed_input_tokens,
             "output": totals.unconfirmed_output_tokens,
-            "usd": format_usd(totals.unconfirmed_usd),
+            "usd": None if in_doubt else format_usd(totals.unconfirmed_usd),
         },
         "differences": [_difference_view(report, difference) for difference in differences],
         "usd": _usd(line.usd),
@@ -78,7 +81,7 @@ def result_view(result: Reconciliation, tolerance: Tolerance) -> View:
                 "first_day": min(days),
                 "last_day": max(days),
                 "days": len(days),
-                "ledger_usd": _sum(line.totals.usd for line in own),
+                "ledger_usd": _sum(booked_usd(line.totals) for line in own),
                 "usd": _sum(line.usd for line in own),
                 "unconfirmed_explains_usd": _sum(line.explained_usd for line in own),
             }

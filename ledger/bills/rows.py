@@ -54,11 +54,15 @@ class RowReader:
     def item(self, cells: Cells, start: int, where: str, detail: str = "") -> Item | None:
         """None for the blank row of a quiet day."""
         figures: dict[str, int | None] = {}
+        known_parts: dict[str, int] = {}
         for kind, columns in self._columns.items():
             parts = [self._figure(kind, name, cells.get(key, ""), where) for name, key in columns]
-            figures[kind] = None if None in parts else sum(filter(None, parts))
+            known = sum(filter(None, parts))
+            figures[kind] = None if None in parts else known
+            if known and None in parts:
+                known_parts[kind] = known
         model, token_class = _subject(cells, self._source.report == "cost")
-        if not any(figures.values()) and model is None:
+        if not (any(figures.values()) or known_parts) and model is None:
             return None
         if model is not None and not (model.isprintable() and len(model) <= NAME_LENGTH_MAX):
             raise bad_file(where, f"{quoted(model)} is not a model's name. Mend that cell.")
@@ -69,7 +73,7 @@ class RowReader:
             owner: tuple(filter(None, (word(cells, name) for name in names)))
             for owner, names in OWNERS.items()
         }
-        return Item(start, model, token_class, owners, detail, figures)
+        return Item(start, model, token_class, owners, detail, figures, known_parts)
 
     def _figure(self, kind: str, name: str, value: str | Decimal, where: str) -> int | None:
         if isinstance(value, str) and value.lower() in NONE_WORDS:

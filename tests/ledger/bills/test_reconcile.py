@@ -123,6 +123,69 @@ async def test_a_blank_figure_is_neither_zero_nor_a_match(books):
     assert (await books.square(page({12: [result(cached=None)]})))["status"] == "matched"
 
 
+@pytest.mark.parametrize("tolerance", ["1%", "1000"])
+async def test_no_tolerance_passes_a_line_with_blank_figures(books, tolerance):
+    await books.book(SMALL)
+    bill = page({12: [result(calls=2, input=None, output=None)]})
+    view = await books.square(bill, tolerance=tolerance)
+    assert (view["ok"], view["status"], view["reports"][0]["usd"]) == (False, "incomplete", None)
+
+
+async def test_a_blank_row_does_not_hide_the_rows_beside_it(books):
+    await books.book(SMALL)
+    blank = result(calls=0, input=None, cached=None, output=None)
+    view = await books.square(page({12: [blank, result(output=9_000_100)]}), tolerance="1%")
+    (line,) = view["lines"]
+    assert differences(view) == [("output", "output_tokens", 100, 9_000_100, "90")]
+    assert (line["status"], line["bill"]["output"], line["usd"]) == ("mismatch", None, None)
+    assert line["differences"][0]["lower_bound"] == "bill"
+
+    short = await books.square(page({12: [blank, result(output=1)]}))
+    assert (short["status"], differences(short)) == ("incomplete", [])
+    cached = page({12: [result(calls=0, input=0, cached=None, output=0), result(cached=10)]})
+    assert (await books.square(cached, tolerance="1"))["status"] == "incomplete"
+    costly = await books.square(cost(("gpt-x, input", None), ("gpt-x, output", 5)))
+    assert differences(costly) == [("cost", "amount.value", "0.002", "5", "4.998")]
+
+
+async def test_a_blank_cell_does_not_hide_the_rest_of_its_class(books):
+    await books.book(SMALL, model=OPUS, vendor="anthropic")
+    view = await books.square(
+        "usage_date_utc,model_version,usage_input_tokens_no_cache,usage_output_tokens,"
+        "usage_input_tokens_cache_write_5m,usage_input_tokens_cache_write_1h\n"
+        f"2025-07-12,{OPUS},1000,100,9000000,\n"
+    )
+    assert (view["status"], differences(view)[0][2:]) == ("mismatch", (0, 9_000_000, "11.25"))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("gpt-x, input", 0.002)],
+        [("gpt-x, input", 0.002), ("mystery, input", 0.4)],
+        [(None, 0.002)],
+    ],
+    ids=["no row", "a row", "whole day"],
+)
+async def test_a_cost_that_the_ledger_lacks_is_never_a_pass(books, rows):
+    await books.book(SMALL)
+    await books.book(SMALL._replace(usd=0, unpriced_calls=1), model="mystery")
+    view = await books.square(cost(*rows), tolerance="0.50")
+    line, report = view["lines"][-1], view["reports"][0]
+    assert (view["ok"], view["status"], line["status"]) == (False, "incomplete", "unknown")
+    assert (line["ledger"], report["ledger_usd"], report["usd"]) == ({"cost": None}, None, None)
+    assert any("no price" in note for note in view["notes"])
+
+
+async def test_what_is_known_of_a_partly_priced_day_is_still_compared(books):
+    await books.book(SMALL._replace(usd=10**9, unpriced_calls=1))
+    view = await books.square(cost(("gpt-x, input", 0.25)))
+    assert (view["status"], differences(view)[0][2:]) == ("mismatch", ("1", "0.25", "-0.75"))
+    assert view["lines"][0]["differences"][0]["lower_bound"] == "ledger"
+    tokens = await books.square(page({12: [result()]}))
+    assert (tokens["status"], tokens["reports"][0]["ledger_usd"]) == ("matched", None)
+
+
 async def test_twice_changes_nothing_and_a_later_bill_replaces_the_gaps(books):
     await books.book(EXAMPLE)
     assert (await books.square(EXAMPLE_BILL))["changed"] == 1
