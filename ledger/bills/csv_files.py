@@ -16,6 +16,7 @@ from ledger.bills.exports import (
     bad_file,
     column,
     fields_of,
+    grouping_of,
     quoted,
     source_of,
 )
@@ -83,7 +84,7 @@ def read_csv(name: str, text: str, spelling: Spelling) -> Export:
         # Its files have no row for a quiet day.
         spans = {(min(spans)[0], max(spans)[1])}
     names = {kind: "+".join(n.replace(".", "_") for n in named) for kind, named in fields.items()}
-    return Export(name, source, names, items, sorted(spans), notes)
+    return Export(name, source, names, items, sorted(spans), notes, grouping_of(items))
 
 
 def checked_span(start: int, end: int, where: str) -> tuple[int, int]:

@@ -1,11 +1,12 @@
 """The vendors' exports as data: which column means what, and what is read from a file."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Final, Literal, NamedTuple
 
 from ledger.errors import BadRequest
 from ledger.quantities import shown
+from ledger.totals import DAY
 
 Report = Literal["usage", "embeddings", "cost"]
 #: The one figure of a cost report, in nano-dollars.
@@ -79,6 +80,27 @@ OWNERS: Final = {
     "workspace": ("workspace_id", "workspace", "workspace_name"),
     "key": ("api_key_id", "api_key", "api_key_name"),
 }
+#: The other columns by which a vendor divides its rows. All of an analytics `group` does too.
+DETAILS: Final = frozenset(
+    {
+        "account_id",
+        "api_source",
+        "batch",
+        "completion_window",
+        "context_window",
+        "cost_type",
+        "description",
+        "inference_geo",
+        "line_item",
+        "organization_id",
+        "service_account_id",
+        "service_tier",
+        "speed",
+        "token_type",
+        "usage_type",
+        "user_id",
+    }
+)
 #: What exports write where there is no value.
 NONE_WORDS: Final = frozenset({"", "-", "--", "\u2013", "\u2014", "null", "none", "n/a"})
 
@@ -92,8 +114,8 @@ class Item(NamedTuple):
     token_class: str
     #: For each of `OWNERS`, the ids and names given.
     owners: Mapping[str, tuple[str, ...]]
-    #: Whatever else sets the row apart from one on the next page.
-    detail: str
+    #: Whatever else sets the row apart from one in another file: columns and their values.
+    detail: frozenset[tuple[str, str]]
     #: None where the row does not say.
     figures: Mapping[str, int | None]
     #: What the cells that are filled in add up to, for each class that is None above.
@@ -111,6 +133,8 @@ class Export(NamedTuple):
     #: The times that it speaks for, quiet ones included: (start, end), end excluded.
     spans: list[tuple[int, int]]
     notes: list[str]
+    #: What its rows are divided by.
+    grouping: frozenset[str]
     has_more: bool = False
     next_page: str | None = None
     #: Whether a page can end in the middle of a span.
@@ -128,6 +152,16 @@ def quoted(value: str) -> str:
 def column(name: str) -> str:
     """A column's name however it was typed: "Input Tokens" and "input_tokens" are one."""
     return "_".join(re.findall("[a-z0-9]+", name.lower()))
+
+
+def grouping_of(items: Iterable[Item]) -> frozenset[str]:
+    """A vendor leaves blank what it did not group by, so only a value shows that it did."""
+    found: set[str] = set()
+    for item in items:
+        parts = {"hour": item.start % DAY, "model": item.model, "class": item.token_class}
+        found.update(name for name, value in (*parts.items(), *item.owners.items()) if value)
+        found.update(name for name, _ in item.detail)
+    return frozenset(found)
 
 
 def source_of(columns: Collection[str], *, from_api: bool) -> Source | None:

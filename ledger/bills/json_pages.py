@@ -8,7 +8,16 @@ from typing import Any, Final
 
 from ledger.bills import dates
 from ledger.bills.csv_files import checked_span
-from ledger.bills.exports import Export, Source, bad_file, column, fields_of, quoted, source_of
+from ledger.bills.exports import (
+    Export,
+    Source,
+    bad_file,
+    column,
+    fields_of,
+    grouping_of,
+    quoted,
+    source_of,
+)
 from ledger.bills.rows import Cells, RowReader
 from ledger.errors import BadRequest
 
@@ -27,7 +36,18 @@ def read_json(name: str, text: str) -> list[Export]:
         raise bad_file(name, f"there is no page in it. {_SHAPE}")
     if len(pages) == 1:
         return [_read_page(name, pages[0])]
-    return [_read_page(f"{name}, page {number}", page) for number, page in enumerate(pages, 1)]
+    listings: list[list[Export]] = [[]]
+    for number, page in enumerate(pages, 1):
+        listings[-1].append(export := _read_page(f"{name}, page {number}", page))
+        if not export.has_more:
+            listings.append([])
+    return [export for listing in listings for export in _grouped_alike(listing)]
+
+
+def _grouped_alike(listing: list[Export]) -> list[Export]:
+    """One listing has one grouping, though a page of it may have only nulls for a column."""
+    grouping = frozenset(name for page in listing for name in page.grouping)
+    return [page._replace(grouping=grouping) for page in listing]
 
 
 def _pages(name: str, text: str) -> Iterator[Any]:
@@ -104,8 +124,7 @@ def _read_page(name: str, page: Any) -> Export:
     fields = fields_of(source, columns)
     reader, items = RowReader(source, fields, "."), []
     for where, start, cells in rows:
-        group = sorted((key, str(v)) for key, v in cells.items() if key.startswith("group_"))
-        if item := reader.item(cells, start, where, repr(group) if flat else ""):
+        if item := reader.item(cells, start, where):
             items.append(item)
     if flat:
         # Flat rows leave quiet days out.
@@ -113,4 +132,7 @@ def _read_page(name: str, page: Any) -> Export:
     following = page.get("next_page") if isinstance(page.get("next_page"), str) else None
     has_more = str(page.get("has_more", bool(following))).lower() == "true"
     names = {kind: "+".join(named) for kind, named in fields.items()}
-    return Export(name, source, names, items, sorted(spans), [], has_more, following, flat)
+    grouping = grouping_of(items)
+    return Export(
+        name, source, names, items, sorted(spans), [], grouping, has_more, following, flat
+    )

@@ -135,13 +135,15 @@ def _merge_report(bill: Bill, exports: Sequence[Export], selection: Selection) -
         shape = _shape(export)
         for day in filter(selection.has, _days(export) - torn):
             shapes[day][shape].append(BillDay(export, by_day[day]))
-    conflicts, partial = set(), {}
+    conflicts, unlike, partial = set(), set(), {}
     for day, groups in sorted(shapes.items()):
         versions = [_without_repeats(group) for group in groups.values()]
         bill.days[day] = max((version for version, _ in versions), key=_preference)
         sizes = {_size(version.items) for version, _ in versions if version.export.fields}
         if len(sizes) > 1 or any(differed for _, differed in versions):
             conflicts.add(day)
+        if sum(bool(version.items) for version, _ in versions) > 1:
+            unlike.add(day)
         spans = [span for group in groups.values() for each in group for span in each.export.spans]
         if (covered := _covered(day, spans)) < DAY - 60 * SECOND:
             partial[day] = covered // (60 * SECOND)
@@ -149,6 +151,11 @@ def _merge_report(bill: Bill, exports: Sequence[Export], selection: Selection) -
         bill.notes.append(
             f"The {bill.vendor} {bill.report} files disagree on {spell_days(conflicts)}. "
             "The larger figures were taken, as those of the later export."
+        )
+    if unlike:
+        bill.notes.append(
+            f"The {bill.vendor} {bill.report} files are grouped in different ways on "
+            f"{spell_days(unlike)}, so they were not added. To add them, export them alike."
         )
     for day, minutes in partial.items():
         bill.notes.append(
@@ -191,14 +198,7 @@ def _continues(page: Export, other: Export) -> bool:
 
 
 def _shape(export: Export) -> object:
-    items = export.items
-    return (
-        tuple(export.fields.values())[:1],
-        any(item.start % DAY for item in items),
-        any(item.model for item in items),
-        any(item.token_class for item in items),
-        tuple(any(item.owners[o] for item in items) for o in _OWNERS[export.source.vendor]),
-    )
+    return tuple(export.fields.values())[:1], export.grouping
 
 
 def _size(items: Iterable[Item]) -> int:

@@ -7,6 +7,7 @@ from typing import Final
 
 from ledger.bills.exports import (
     COST,
+    DETAILS,
     NONE_WORDS,
     OWNERS,
     Item,
@@ -23,6 +24,13 @@ Cells = Mapping[str, str | Decimal]
 
 _MODELS: Final = ("model_version", "model")
 _CURRENCIES: Final = ("amount_currency", "currency", "cost_currency")
+#: A spreadsheet writes a flag in its own language, or as a number.
+_FLAGS: Final = {
+    **dict.fromkeys(("1", "1.0", "yes", "wahr", "vrai", "verdadero", "verdadeiro", "vero"), "true"),
+    **dict.fromkeys(("0", "0.0", "no", "falsch", "faux", "falso"), "false"),
+}
+#: Windows-1252 has no less-or-equal sign, so a re-saved file has "? 200k" or "= 200k".
+_NOT_OF_A_WINDOW: Final = re.compile("[^a-z0-9>]")
 #: The first that matches a `token_type`, or the end of a `line_item`, gives its class.
 _CLASSES: Final = (
     (re.compile("audio|image|video|search|train"), ""),
@@ -51,7 +59,7 @@ class RowReader:
         self._columns = {kind: [(n, column(n)) for n in names] for kind, names in fields.items()}
         self._mark = mark
 
-    def item(self, cells: Cells, start: int, where: str, detail: str = "") -> Item | None:
+    def item(self, cells: Cells, start: int, where: str) -> Item | None:
         """None for the blank row of a quiet day."""
         figures: dict[str, int | None] = {}
         known_parts: dict[str, int] = {}
@@ -73,7 +81,7 @@ class RowReader:
             owner: tuple(filter(None, (word(cells, name) for name in names)))
             for owner, names in OWNERS.items()
         }
-        return Item(start, model, token_class, owners, detail, figures, known_parts)
+        return Item(start, model, token_class, owners, _detail(cells), figures, known_parts)
 
     def _figure(self, kind: str, name: str, value: str | Decimal, where: str) -> int | None:
         if isinstance(value, str) and value.lower() in NONE_WORDS:
@@ -85,6 +93,20 @@ class RowReader:
             return read_count(value, self._mark)
         except ValueError as error:
             raise bad_file(where, f"{name} {quoted(str(value))} {error}.") from None
+
+
+def _detail(cells: Cells) -> frozenset[tuple[str, str]]:
+    """Spelled so that a row equals itself after a spreadsheet has saved it."""
+    found = []
+    for key in cells:
+        if (key in DETAILS or key.startswith("group_")) and (value := word(cells, key)):
+            name, value = key.removeprefix("group_"), value.casefold()
+            if name == "batch":
+                value = _FLAGS.get(value, value)
+            elif name == "context_window":
+                value = _NOT_OF_A_WINDOW.sub("", value)
+            found.append((name, value))
+    return frozenset(found)
 
 
 def _subject(cells: Cells, is_cost: bool) -> tuple[str | None, str]:

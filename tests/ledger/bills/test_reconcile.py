@@ -240,6 +240,50 @@ async def test_overlapping_files_count_once_and_other_projects_add_up(books):
     assert view["status"] == "matched" and "disagree on 2025-07-12" in view["notes"][0]
 
 
+def usage_csv(calls=1, **columns):
+    row = {"start_time": int(moment(12).timestamp()), **columns}
+    row |= result(calls=calls, input=1000 * calls, output=100 * calls)
+    return "\n".join(",".join(map(str, cells)) for cells in (row, row.values()))
+
+
+def usage_page(calls=1, **columns):
+    return page({12: [result(calls=calls, input=1000 * calls, output=100 * calls, **columns)]})
+
+
+@pytest.mark.parametrize("file", [usage_csv, usage_page])
+@pytest.mark.parametrize(
+    ("name", "one", "other", "resaved"),
+    [
+        ("batch", True, False, "TRUE"),
+        ("batch", False, True, "FALSCH"),
+        ("user_id", "u1", "u2", "U1"),
+        ("service_tier", "default", "flex", "Default"),
+        ("usage_type", "standard", "batch", "standard"),
+        ("context_window", "\u2264 200k", "> 200k", "? 200k"),
+    ],
+)
+async def test_rows_that_differ_in_any_grouping_add_up(books, file, name, one, other, resaved):
+    await books.book(Totals.sum([SMALL, SMALL]))
+    files = [file(**{name: one}), file(**{name: other}), usage_csv(**{name: resaved})]
+    assert (await books.square(*files))["status"] == "matched"
+    for ungrouped in (file(2), file(2, **{name: ""})):
+        view = await books.square(*files, ungrouped)
+        assert view["status"] == "matched"
+        assert any("grouped in different ways" in note for note in view["notes"])
+
+
+async def test_a_figure_that_is_not_compared_does_not_set_a_row_apart(books):
+    await books.book(SMALL)
+    files = (usage_csv(input_audio_tokens=tokens) for tokens in (5, 7))
+    assert (await books.square(*files))["status"] == "matched"
+
+
+async def test_line_items_of_one_class_add_up(books):
+    await books.book(SMALL._replace(usd=500_000_000))
+    plain, batch = cost(("gpt-x, input", 0.25)), cost(("batch | gpt-x, input", 0.25))
+    assert (await books.square(plain, batch, plain))["status"] == "matched"
+
+
 async def test_narrowing(books):
     await books.book(SMALL)
     bill = page({12: [result(project_id="ours"), result(project_id="other")], 13: [result()]})
@@ -285,6 +329,7 @@ async def test_a_day_split_over_flat_pages(books):
     await books.book(SMALL, model=OPUS, vendor="anthropic")
     first, second = flat("0-200k", True), flat("200k-1M", False)
     assert (await books.square(first, second, first))["status"] == "matched"
+    assert (await books.square(first + flat(None, False)))["status"] == "matched"
     view = await books.square(first, first)
     assert (view["status"], view["lines"]) == ("incomplete", [])
 
