@@ -1,21 +1,17 @@
-"""Replay a store's history under a proposed policy. It only reads."""
+"""Replay a ledger's history, archives included, under a proposed policy. It only reads."""
 
-from collections import deque
 from collections.abc import Callable, Collection, Iterable
-from contextlib import closing
+from contextlib import aclosing, closing
 from typing import Final
 
 from ledger import layout
-from ledger.accounts import NEVER
-from ledger.events import Event, decode_event
 from ledger.ids import iso
 from ledger.keyring import Keyring
-from ledger.paging import PAGE, read_calls
 from ledger.policy import Policy
-from ledger.queries import id_span
+from ledger.records import Call
 from ledger.stores.base import Store
-from ledger.tasks import decode_task
 from ledger.views import View
+from ledger.whatif.history import History
 from ledger.whatif.recorded import Model, Models
 from ledger.whatif.replay import Replay, task_names
 from ledger.whatif.summary import summarise
@@ -47,29 +43,18 @@ async def whatif(
     # With no configured keys, a keyring has nothing to write.
     keys = Keyring(store, Policy())
     await keys.refresh()
-    # A fixed end, so that a busy ledger cannot keep the replay going.
-    newest = await store.scan_calls(
-        id_span("", None, 1, True, 0, NEVER if until is None else until)
-    )
-    end = int(newest[0][:14], 16) + 1 if newest else 0
-    replay, events = Replay(policy, models, steerable, keys.named), _Events(store)
-    cursor = first = last = None
-    with closing(replay.runs):
-        while ids := await store.scan_calls(id_span("", cursor, PAGE, False, since or 0, end)):
-            calls, cursor = await read_calls(store, ids), ids[-1]
-            named = ((c.opening.scope, name) for c in calls for name in task_names(c.opening))
-            await _introduce(store, replay, named)
-            for call in calls:
-                while (event := await events.before(call.id)) is not None:
-                    if event.scope and event.task:
-                        await _introduce(store, replay, [(event.scope, event.task)])
-                        replay.event(event)
-                replay.call(call)
-                first, last = first or call.opening.started_at, call.opening.started_at
-            replay.tidy()
-            progress(replay.calls, last or 0)
-        replay.finish()
-        summary = summarise(replay.runs, limit)
+    replay = Replay(policy, models, steerable, keys.named)
+    first = last = None
+    async with aclosing(History(store, since, until)) as history:
+        with closing(replay.runs):
+            await history.open()
+            while calls := await history.next_calls():
+                await _replay_page(history, replay, calls)
+                first, last = first or calls[0].opening.started_at, calls[-1].opening.started_at
+                progress(replay.calls, last)
+            replay.finish()
+            summary = summarise(replay.runs, limit)
+        archives = await history.archives()
     notes = list(UNKNOWABLE)
     if since is not None:
         notes.append(f"Every balance starts at zero at {iso(since)}, even within a period or task.")
@@ -77,33 +62,27 @@ async def whatif(
         "first_call_at": None if first is None else iso(first),
         "last_call_at": None if last is None else iso(last),
         "calls": replay.calls,
+        "complete": not any(archive["problem"] for archive in archives),
+        "archives": archives,
         "refusals_lifted": replay.let_through,
         **summary,
         "notes": notes,
     }
 
 
-async def _introduce(store: Store, replay: Replay, tasks: Iterable[tuple[str, str]]) -> None:
+async def _replay_page(history: History, replay: Replay, calls: list[Call]) -> None:
+    named = ((c.opening.scope, name) for c in calls for name in task_names(c.opening))
+    await _introduce(history, replay, named)
+    for call in calls:
+        while (event := await history.event_before(call.id)) is not None:
+            if event.scope and event.task:
+                await _introduce(history, replay, [(event.scope, event.task)])
+                replay.event(event)
+        replay.call(call)
+    replay.tidy()
+
+
+async def _introduce(history: History, replay: Replay, tasks: Iterable[tuple[str, str]]) -> None:
     """Read the tasks that the replay has not met, for their types and their callers' ceilings."""
     keys = {layout.task_key(scope, name) for scope, name in tasks}
-    if new := [key for key in keys if replay.runs.get(key) is None]:
-        docs, _ = await store.read(new)
-        replay.stored.update((key, decode_task(doc.body)) for key, doc in docs.items())
-
-
-class _Events:
-    """The store's events in order, a page at a time."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._page = deque[Event]()
-        self._cursor: str | None = None
-        self._ended = False
-
-    async def before(self, call_id: str) -> Event | None:
-        if not self._page and not self._ended:
-            found = await self._store.scan_docs(id_span(layout.EVENTS, self._cursor, PAGE, False))
-            self._page.extend(decode_event(doc.body) for _, doc in found)
-            self._ended = len(found) < PAGE
-            self._cursor = self._page[-1].id if found else None
-        return self._page.popleft() if self._page and self._page[0].id < call_id else None
+    replay.stored.update(await history.tasks([key for key in keys if replay.runs.get(key) is None]))

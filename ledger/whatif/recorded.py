@@ -68,7 +68,7 @@ class Recorded:
         hold, held, model = limit.hold, limit.hold.amounts, self._model(step_model)
         name = opening.model if model is None else model.card.model
         quote, may_reason = None, hold.may_reason
-        if name == opening.model and held.calls and not held.unpriced:
+        if name == opening.model and self._held_at_a_price():
             fixed, held_input = held.usd - hold.output_usd, held.total_tokens - held.output_tokens
             quote = Quote(
                 fixed * PER_NANO * self._input // (held_input or self._input),
@@ -82,6 +82,8 @@ class Recorded:
         if quote is None and refusal and refusal.code != "model_unpriced":
             quote = Quote(0, 0)  # No rate was recorded, and the proposed config need not list one.
         cap, most = self._cap, model and model.card.max_output_tokens
+        if name == opening.model and not most and held.calls and hold.bounded and not limit.cap:
+            most = held.output_tokens // limit.choices  # It was held for the longest answer.
         if name != opening.model and cap and most:
             cap = min(cap, most)
         reasoning = opening.budget.reasoning
@@ -140,6 +142,13 @@ class Recorded:
             output_tokens=output,
             reasoning_tokens=min(charge.reasoning_tokens, output),
         )
+
+    def _held_at_a_price(self) -> bool:
+        """A hold that nothing bounded counts as unpriced, yet its stand-in shows the rates."""
+        hold, receipt = self.call.opening.limit.hold, self.call.receipt
+        if hold.bounded or hold.basis == "none":
+            return bool(hold.amounts.calls and not hold.amounts.unpriced)
+        return hold.amounts.usd > 0 or (receipt is not None and receipt.usd == 0)
 
     def _model(self, step_model: str | None) -> Model | None:
         opening = self.call.opening

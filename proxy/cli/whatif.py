@@ -63,7 +63,7 @@ def whatif(
     settings = current = settings_for_store(proposed, data_dir)
     if config or os.environ.get("THREEBOOKS_CONFIG"):
         current = settings_for_store(config, data_dir)
-    models = _models(settings)
+    models = _models(settings, current)
 
     async def run() -> dict[str, Any]:
         store = _open(current, archive)
@@ -108,13 +108,15 @@ def _open(settings: "Settings", archive: Path | None) -> "Store":
     return open_sqlite_file(path, read_only=True)
 
 
-def _models(settings: "Settings") -> "Models":
+def _models(settings: "Settings", current: "Settings") -> "Models":
+    """A model that the proposed config does not price keeps the price that it has now."""
     from ledger.outcomes import Tariff
     from ledger.whatif import Model
     from proxy.calls.steer import usual_level
     from proxy.calls.upstreams import Router
 
     prices = settings.price_book()
+    prices_now = prices if current is settings else current.price_book()
     router = Router(settings, prices)
     router.check_models(settings)
 
@@ -129,6 +131,8 @@ def _models(settings: "Settings") -> "Models":
         else:
             serving = (u.tariff for u in router.upstreams if u.vendor == vendor and u.matches(name))
             card, tariff = prices.card(vendor, name), next(serving, Tariff(prices))
+        if not card.priced and (now := prices_now.card(card.vendor, card.model)).priced:
+            card, tariff = now, tariff._replace(book=prices_now)
         return Model(card, tariff, bool(card.reasons) and usual_level(card) != "none")
 
     return find
@@ -152,15 +156,17 @@ def _show(result: dict[str, Any]) -> None:
     from proxy.cli.tables import add_row, console, counted, moment, money, say, table
 
     totals = result["totals"]
+    _show_archives(result["archives"])
     if not result["calls"]:
-        say("There are no recorded calls to replay.")
+        say(f"There are no {'recorded' if result['complete'] else 'other'} calls to replay.")
         return
     say(
         f"Replayed {counted(result['calls'], 'call')} of {counted(totals['tasks'], 'task')}, from "
         f"{moment(result['first_call_at'])} to {moment(result['last_call_at'])} UTC."
     )
+    recorded = "Recorded" if result["complete"] else "Recorded, without the calls left out"
     say(
-        f"Recorded: {_cost(totals['recorded'])}. Under this config: {_cost(totals['replayed'])}. "
+        f"{recorded}: {_cost(totals['recorded'])}. Under this config: {_cost(totals['replayed'])}. "
         f"Saved: {_cost(totals['saved'])}."
     )
     if lifted := result["refusals_lifted"]:
@@ -186,6 +192,24 @@ def _show(result: dict[str, Any]) -> None:
     say("What a replay cannot know:", "dim")
     for note in result["notes"]:
         say(f"- {note}", "dim")
+
+
+def _show_archives(archives: list[dict[str, Any]]) -> None:
+    from proxy.cli.tables import moment, say
+
+    for each in archives:
+        span = f"{moment(each['first_call_at'])} to {moment(each['last_call_at'])} UTC"
+        where = f"Calls from {span} are archived in {each['file']}"
+        if each["problem"] is None:
+            say(f"{where}, which is replayed too.")
+        else:
+            say(f"{where}, and some or all are left out: {each['problem'].rstrip('.')}.", "yellow")
+    if any(each["problem"] for each in archives):
+        say(
+            "So the totals and percentiles are incomplete. Put each file back and run this again, "
+            "or give a later --since.",
+            "yellow",
+        )
 
 
 def _show_tasks(tasks: list[dict[str, Any]]) -> None:

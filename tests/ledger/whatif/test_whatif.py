@@ -110,7 +110,7 @@ def really(daemon):
 @pytest.mark.parametrize("history", [0, 1], ids=["recorded without ceilings", "config in force"])
 def test_a_replay_predicts_what_the_daemon_did(ledgers, history, monkeypatch):
     monkeypatch.setattr(runs, "IN_MEMORY_MAX", 0)
-    monkeypatch.setattr("ledger.whatif.PAGE", 3)
+    monkeypatch.setattr("ledger.whatif.history.PAGE", 3)
     effects, costs = really(ledgers[1])
     assert {action for _, action in effects} == {"stopped", "degraded", "clamped"}
 
@@ -200,3 +200,64 @@ def test_a_burst_and_unknown_costs(start_daemon, vendor, tmp_path):
     row = result["task_types"][1]
     assert (row["tasks_of_unknown_cost"], row["usd_per_task"]["p50"]) == (1, None)
     assert "[red]unpriced" in shown and "Saved: unknown" in shown
+
+
+def test_archived_calls_are_replayed_or_named(
+    start_daemon, vendor, store_config, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("ledger.whatif.history.PAGE", 3)
+    vendor.answer(output_tokens=3000, input_tokens=100)
+    daemon = start_daemon(store=store_config, **TIGHT)
+    work(daemon)
+    began = [call["started_at"] for call in daemon.calls()]
+    whole = replay(daemon, daemon.config_path, "--json")
+    old, new = tmp_path / "old.db", tmp_path / "new.db"
+    for before, path in ((began[3], old), (began[-4], new)):
+        done = daemon.cli("archive", "--before", before, "--to", path, "--forget-tasks")
+        assert done.returncode == 0, done.stderr
+
+    result = replay(daemon, daemon.config_path, "--json")
+    assert result | {"archives": []} == whole and whole["complete"]
+    assert [each["file"] for each in result["archives"]] == [str(old), str(new)]
+    assert "which is replayed too" in " ".join(replay(daemon, daemon.config_path).split())
+
+    old.unlink()
+    part = replay(daemon, daemon.config_path, "--json")
+    assert (part["complete"], part["calls"]) == (False, whole["calls"] - 3)
+    assert [bool(each["problem"]) for each in part["archives"]] == [True, False]
+    for span in ((), ("--until", began[2])):
+        shown = " ".join(replay(daemon, daemon.config_path, *span).split())
+        assert str(old) in shown and "left out" in shown and "incomplete" in shown
+    assert replay(daemon, daemon.config_path, "--json", "--since", began[3])["complete"]
+
+    for stranger in (b"not a database" * 100, new.read_bytes()):
+        old.write_bytes(stranger)
+        again = replay(daemon, daemon.config_path, "--json")
+        assert (again["complete"], again["totals"]) == (False, part["totals"])
+
+
+def test_a_proposal_need_not_repeat_the_prices(start_daemon, vendor, tmp_path):
+    prices = PRICES | {
+        "free-model": {"input": 0, "output": 0},
+        "long-model": {"input": 1, "output": 10, "max_output_tokens": 60_000},
+    }
+    steps = {"ceiling": {"calls": 2}, "degrade": [{"at": 0.5, "model": "cheap-model"}]}
+    daemon = start_daemon(prices=prices, task_types={"default": {}, "agent": steps})
+    vendor.answer(output_tokens=1000, input_tokens=100)
+    for model in ("test-model", "free-model"):
+        daemon.chat(model, model=model)
+    vendor.answer(output_tokens=50_000, input_tokens=100)
+    daemon.chat("long", model="long-model")
+    huge = proposal(tmp_path, {"task_types": {"default": {"ceiling": {"usd": 1000}}}})
+
+    # No config at hand has the prices, so they can only come from the calls.
+    words = ["whatif", str(huge), "--data-dir", str(daemon.data_dir), "--json"]
+    alone = json.loads(CliRunner().invoke(build(), words, catch_exceptions=False).stdout)
+    assert (alone["calls"], alone["tasks"]) == (3, [])
+    assert alone["totals"]["replayed"]["usd"] == "0.5102"
+
+    vendor.answer(output_tokens=1000, input_tokens=100)
+    for _ in range(2):
+        daemon.chat("walks", headers={"X-Task-Type": "agent"})
+    undegraded = replay(daemon, huge, "--json")
+    assert (undegraded["tasks"], undegraded["totals"]["replayed"]["usd"]) == ([], "0.5304")

@@ -1,0 +1,128 @@
+"""A ledger and its archives, read as one history."""
+
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+
+from ledger import layout
+from ledger.accounts import NEVER
+from ledger.events import Event, decode_event
+from ledger.history import register
+from ledger.ids import first_id_at, iso
+from ledger.paging import PAGE, read_calls
+from ledger.queries import id_span
+from ledger.records import Call
+from ledger.stores import open_sqlite_file
+from ledger.stores.base import Store, StoreError
+from ledger.tasks import Task, decode_task
+from ledger.views import View
+
+
+class History:
+    """What began from `since` and before `until`.
+
+    The ledger is always read before the archives, so a call that moves meanwhile is found in one
+    of them, and one that is in both counts once.
+    """
+
+    def __init__(self, ledger: Store, since: int | None, until: int | None) -> None:
+        self._ledger = ledger
+        self._archives: list[Store] = []
+        #: For each archive that was tried, why some of it is left out, or None.
+        self._problems: dict[str, str | None] = {}
+        self._since, self._until = since or 0, NEVER if until is None else until
+        self._end = 0
+        self._call_cursor: str | None = None
+        self._event_cursor: str | None = None
+        self._events = deque[Event]()
+        self._events_ended = False
+
+    async def open(self) -> None:
+        _, known = await register.read(self._ledger)
+        # Newest first. Those before the span count too, for what people did to its tasks.
+        for path, ends in sorted(known.files.items(), key=lambda item: item[1], reverse=True):
+            if _time_of(ends[0]) < self._until:
+                self._problems[path] = await self._add(Path(path), ends)
+        # A fixed end, so that a busy ledger cannot keep the replay going.
+        newest = id_span("", None, 1, True, 0, self._until)
+        ids = [each for store in self._stores for each in await store.scan_calls(newest)]
+        self._end = _time_of(max(ids)) + 1 if ids else 0
+
+    async def aclose(self) -> None:
+        for archive in self._archives:
+            await archive.close()
+
+    async def next_calls(self) -> list[Call]:
+        """A page in order, which is empty only at the end."""
+        while True:
+            span = id_span("", self._call_cursor, PAGE, False, self._since, self._end)
+            listed = {each for store in self._stores for each in await store.scan_calls(span)}
+            if not (ids := sorted(listed)[:PAGE]):
+                return []
+            self._call_cursor = ids[-1]
+            if calls := await self._read(ids):
+                return calls
+
+    async def event_before(self, call_id: str) -> Event | None:
+        """The next event in order, if it came before that call."""
+        if not self._events and not self._events_ended:
+            span = id_span(layout.EVENTS, self._event_cursor, PAGE, False)
+            docs = {key: doc for store in self._stores for key, doc in await store.scan_docs(span)}
+            self._events.extend(decode_event(docs[key].body) for key in sorted(docs)[:PAGE])
+            self._events_ended = len(docs) < PAGE
+            self._event_cursor = self._events[-1].id if docs else None
+        return self._events.popleft() if self._events and self._events[0].id < call_id else None
+
+    async def tasks(self, keys: Sequence[str]) -> dict[str, Task]:
+        """The latest record of each task that any store has."""
+        found: dict[str, Task] = {}
+        for store in self._stores:
+            if wanted := [key for key in keys if key not in found]:
+                docs, _ = await store.read(wanted)
+                found.update((key, decode_task(doc.body)) for key, doc in docs.items())
+        return found
+
+    async def archives(self) -> list[View]:
+        """The archives that reach into the span, any that were begun meanwhile included."""
+        _, known = await register.read(self._ledger)
+        return [
+            {
+                "file": path,
+                "first_call_at": iso(_time_of(first)),
+                "last_call_at": iso(_time_of(last)),
+                "problem": self._problems.get(path, "it was begun during the replay"),
+            }
+            for path, (first, last) in sorted(known.files.items(), key=lambda item: item[1])
+            if self._since <= _time_of(last) and _time_of(first) < self._until
+        ]
+
+    @property
+    def _stores(self) -> list[Store]:
+        return [self._ledger, *self._archives]
+
+    async def _add(self, path: Path, ends: tuple[str, str]) -> str | None:
+        """Take in an archive, given its first and last call, and say what is wrong with it."""
+        try:
+            archive = open_sqlite_file(path, read_only=True)
+        except StoreError as error:
+            return str(error)
+        try:
+            await archive.entries(ends)
+        except StoreError as error:
+            await archive.close()
+            return str(error)
+        self._archives.append(archive)
+        # It may be a new file of the same name, or another machine's.
+        whole = len(await self._read(ends)) == len(ends)
+        return None if whole else "it lacks calls that were moved to a file of that name"
+
+    async def _read(self, ids: Sequence[str]) -> list[Call]:
+        found: dict[str, Call] = {}
+        for store in self._stores:
+            if wanted := [each for each in ids if each not in found]:
+                found.update((call.id, call) for call in await read_calls(store, wanted))
+        return [found[each] for each in ids if each in found]
+
+
+def _time_of(call_id: str) -> int:
+    return int(call_id[: len(first_id_at(0))], 16)
