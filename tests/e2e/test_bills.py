@@ -87,3 +87,22 @@ def test_a_call_with_no_receipt_explains_the_bill(start_daemon, vendor, tmp_path
 
     bad = daemon.cli("reconcile", tmp_path / "absent.csv")
     assert (bad.returncode, bad.stdout) == (2, "") and "absent.csv: cannot be read" in bad.stderr
+
+
+def test_the_table_shows_what_is_unknown(start_daemon, vendor, tmp_path, midnight):
+    daemon = start_daemon()
+    vendor.answer(model_version="no-price", input_tokens=10, output_tokens=100)
+    daemon.chat(model="no-price")
+    day = f"{midnight},{midnight + DAY},no-price"
+    cost, usage = tmp_path / "cost.csv", tmp_path / "usage.csv"
+    cost.write_text(f"start_time,end_time,model,amount_value\n{day},0.40\n")
+    usage.write_text(
+        f"start_time,end_time,model,input_tokens,output_tokens\n{day},10,9000\n{day},0,\n"
+    )
+
+    done = daemon.cli("reconcile", cost, usage, "--tolerance", "0.50")
+
+    assert done.returncode == 1, done.stderr
+    assert "no-price: unknown in the ledger: cost." in done.stdout
+    assert "at least 9,000" in done.stdout and "$0.40" not in done.stdout
+    assert "The ledger's cost is unknown." in done.stdout
