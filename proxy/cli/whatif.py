@@ -101,10 +101,12 @@ def _moment(text: str, flag: str, day_ends: bool) -> int:
 
 def _open(settings: "Settings", archive: Path | None) -> "Store":
     from ledger.stores import open_sqlite_file
-    from proxy.home import store_of
+    from proxy.home import check_store, store_of
 
+    if archive is None:
+        check_store(settings)
     if (path := archive or ledger_file(settings)) is None:
-        return store_of(settings, _STORE_SECONDS)
+        return store_of(settings, _STORE_SECONDS, existing=True)
     return open_sqlite_file(path, read_only=True)
 
 

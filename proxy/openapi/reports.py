@@ -93,13 +93,14 @@ _DIFFERENCE: Final[Properties] = {
     **each("difference unconfirmed_explains", _FIGURE),
     **each("usd unconfirmed_explains_usd", nullable(USD)),
     "cause": word(CAUSES),
+    "lower_bound": about(nullable(word(["ledger", "bill"])), "The side that is partly unknown."),
 }
 _BILL_LINE: Final[Properties] = {
     "model_version": nullable(TEXT),
     "status": word(["matched", "within_tolerance", "mismatch", "unknown"]),
     "only_in": nullable(word(["ledger", "bill"])),
     **each("ledger bill", about(mapping(nullable(_FIGURE)), "Figures by token class.")),
-    "unconfirmed": record({**each("calls input output", COUNT), "usd": USD}),
+    "unconfirmed": record({**each("calls input output", COUNT), "usd": nullable(USD)}),
     "differences": array(record(_DIFFERENCE)),
     **each("usd unconfirmed_explains_usd", nullable(USD)),
 }
