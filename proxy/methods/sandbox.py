@@ -33,15 +33,14 @@ _SYSTEM: Final = (
     "/etc/ld.so.cache",
 )
 _PATH: Final = ("/usr/local/bin", "/usr/bin", "/bin")
-_GIVEN: Final = "/given"
 _READY: Final = b"ready\n"
 #: Takes the file's name, the program to look for, and what to run. The code comes on stdin.
 #: Nothing of the candidate's runs before "ready", so that line tells our faults from its own.
-_LAUNCH: Final = f"""set -e
+_LAUNCH: Final = """set -e
 echo 1000 > /proc/self/oom_score_adj
-if [ -d {_GIVEN} ]; then cp -R {_GIVEN}/. .; chmod -R u+w .; fi
+if [ -d ../given ]; then cp -R ../given/. .; chmod -R u+w .; fi
 rm -f "$1"; cat > "$1"
-command -v "$2" > /dev/null && [ -x "$(command -v "$2")" ] || {{ echo "no program $2"; exit 1; }}
+command -v "$2" > /dev/null && [ -x "$(command -v "$2")" ] || { echo "no program $2"; exit 1; }
 shift 2; echo ready; exec "$@" < /dev/null
 """
 
@@ -52,9 +51,9 @@ _proven: set[tuple[str, ...]] = set()
 class SandboxError(Exception):
     """There is no result. The message is for the caller, and `details` for the operator."""
 
-    def __init__(self, message: str, details: str = "") -> None:
+    def __init__(self, message: str, details: str) -> None:
         super().__init__(message)
-        self.details = f"{message}: {details}" if details else message
+        self.details = f"{message}: {details}"
 
 
 @cache
@@ -71,8 +70,8 @@ class Sandbox:
         """Raise SandboxError unless the sandbox starts and has the command's program in it."""
         line = self._line(["true"])
         if line not in _proven:
-            if await self._queued(line, b"", _PROOF_SECONDS, lambda: True) != 0:
-                raise SandboxError("the sandbox did not start")
+            if status := await self._queued(line, b"", _PROOF_SECONDS, lambda: True):
+                raise SandboxError("the sandbox did not start", f"`true` exited with {status}")
             _proven.add(line)
 
     async def run(self, code: str, wanted: Callable[[], bool]) -> int | None:
@@ -87,7 +86,9 @@ class Sandbox:
         try:
             await asyncio.wait_for(slots.acquire(), QUEUE_SECONDS_MAX)
         except TimeoutError:
-            raise SandboxError(f"no sandbox came free within {QUEUE_SECONDS_MAX} s") from None
+            message = f"no sandbox came free within {QUEUE_SECONDS_MAX} s"
+            details = f"methods.max_sandboxes is {self._settings.methods.max_sandboxes}"
+            raise SandboxError(message, details) from None
         try:
             return await _execute(line, code, seconds) if wanted() else None
         finally:
@@ -96,31 +97,33 @@ class Sandbox:
     def _line(self, command: Sequence[str]) -> tuple[str, ...]:
         verifier, bwrap = self._verifier, shutil.which("bwrap")
         if sys.platform != "linux" or bwrap is None:
-            raise SandboxError("bubblewrap is not installed")
-        mounts, disk = self._mounts(), str(verifier.disk)
+            details = f"it needs Linux (this is {sys.platform}) and bwrap on the daemon's PATH"
+            raise SandboxError("bubblewrap is not installed", details)
+        own = _own_folder(verifier.read_only)
+        mounts, work, disk = self._mounts(f"{own}/given"), f"{own}/work", str(verifier.disk)
         path = os.pathsep.join([*(str(each / "bin") for each in verifier.read_only), *_PATH])
         line = [bwrap, "--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"]
         line += ["--die-with-parent", "--new-session", "--hostname", "sandbox", "--clearenv"]
         for name, value in {"PATH": path, "HOME": "/tmp", "LANG": "C.UTF-8"}.items():
             line += ["--setenv", name, value]
         line += ["--proc", "/proc", "--dev", "/dev"]
-        for folder in ("/tmp", "/work", "/dev/shm"):
+        for folder in ("/tmp", work, "/dev/shm"):
             line += ["--size", disk, "--tmpfs", folder]
         for source, target in mounts:
             line += ["--ro-bind", source, target]
-        line += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/work", "--"]
+        line += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", work, "--"]
         # Set inside, the limit on processes counts this sandbox's alone. Its init is one of them.
         line += ["prlimit", f"--as={verifier.memory}", f"--nproc={verifier.processes + 1}"]
         line += [f"--fsize={disk}", f"--nofile={OPEN_FILES_MAX}", "--core=0", "--"]
         line += ["sh", "-c", _LAUNCH, "sh", verifier.file, self._command[0], *command]
         return (*(_as_nobody(bwrap, mounts) if os.geteuid() == 0 else ()), *line)
 
-    def _mounts(self) -> list[tuple[str, str]]:
+    def _mounts(self, given: str) -> list[tuple[str, str]]:
         """What the command can read, as (outside, inside)."""
         verifier, settings = self._verifier, self._settings
         mounts = [(path, path) for path in _SYSTEM if os.path.exists(path)]
         mounts += [(str(path), str(path)) for path in verifier.read_only]
-        mounts += [(str(verifier.files), _GIVEN)] if verifier.files else []
+        mounts += [(str(verifier.files), given)] if verifier.files else []
         data_dir = settings.data_dir.resolve()
         named = (settings.config_path, Path(os.path.expanduser("~")), Path("/proc"))
         private = [data_dir, *(path.resolve() for path in named if path)]
@@ -130,6 +133,14 @@ class Sandbox:
                 details = f"{source} shows the config, the data dir or the home folder"
                 raise SandboxError("the sandbox would expose private files", details)
         return mounts
+
+
+def _own_folder(read_only: Sequence[Path]) -> str:
+    """A folder for the sandbox's own files that no `read_only` path leads through."""
+    name = "sandbox"
+    while any(name in path.parts for path in read_only):
+        name += "_"
+    return f"/{name}"
 
 
 def _as_nobody(bwrap: str, mounts: list[tuple[str, str]]) -> list[str]:
@@ -172,15 +183,25 @@ async def _execute(line: Sequence[str], code: bytes, seconds: float) -> int:
             while piece := await process.stdout.read(2**16):
                 start, size = (start + piece)[:_DETAILS_BYTES], size + len(piece)
                 if size > OUTPUT_BYTES_MAX:
-                    raise SandboxError(f"the command wrote over {OUTPUT_BYTES_MAX:,} bytes")
+                    message = f"the command wrote over {OUTPUT_BYTES_MAX:,} bytes"
+                    raise SandboxError(message, _details(start))
             status = await process.wait()
     except TimeoutError:
-        raise SandboxError(f"the command did not finish within {seconds:g} s") from None
+        message = f"the command did not finish within {seconds:g} s"
+        raise SandboxError(message, _details(start)) from None
     finally:
         if process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             await process.communicate()
     if not start.startswith(_READY):
-        raise SandboxError("the sandbox did not start", repr(start.decode(errors="replace")))
+        raise SandboxError("the sandbox did not start", f"{_details(start)}; status {status}")
     return status
+
+
+def _details(output: bytes) -> str:
+    """What the sandbox wrote while it was set up. All that follows may be the candidate's."""
+    ours, ready, _ = output.partition(_READY)
+    if ready and not ours:
+        return "the sandbox had started, and the command's output is not logged"
+    return f"setting it up wrote {ours.decode(errors='replace')!r}"

@@ -5,11 +5,12 @@ import shutil
 import socket
 import sys
 import uuid
+from pathlib import Path
 
 import psutil
 import pytest
 
-from proxy.methods.sandbox import Sandbox, SandboxError
+from proxy.methods.sandbox import Sandbox, SandboxError, _own_folder
 from proxy.settings import Settings
 from tests.support.waiting import eventually
 
@@ -41,6 +42,19 @@ async def test_the_exit_status_comes_back(sandbox):
     assert await run(sandbox(), "raise SystemExit(7)") == 7
 
 
+async def test_the_working_folder_has_only_the_code_and_the_files(sandbox, tmp_path):
+    (files := tmp_path / "checks").mkdir()
+    files.chmod(0o755)
+    (files / "given.txt").write_text("x")
+    code = "import os\nassert sorted(os.listdir()) == ['given.txt', 'solution.py']"
+    assert await run(sandbox(files=files), code) == 0
+
+
+def test_the_sandboxs_own_folder_avoids_every_mount():
+    assert _own_folder([Path("/work/env")]) == "/sandbox"
+    assert _own_folder([Path("/sandbox/work/env"), Path("/opt/../sandbox_")]) == "/sandbox__"
+
+
 async def test_nothing_outside_is_in_view(sandbox, tmp_path, monkeypatch):
     monkeypatch.setenv("PLANTED_FOR_TEST", "x")
     (planted := tmp_path / "planted").write_text("x")
@@ -58,7 +72,7 @@ assert len([name for name in os.listdir("/proc") if name.isdigit()]) == 2
 
 async def test_memory_disk_and_processes_are_limited(sandbox):
     code = "import os, time\n" + raises("MemoryError", "bytearray(300 * 2**20)")
-    for folder in ("/work", "/tmp", "/dev/shm"):
+    for folder in (".", "/tmp", "/dev/shm"):
         write = f"for n in range(8): open(f'{folder}/{{n}}', 'wb').write(bytes(2**19))"
         code += f"open('{folder}/small', 'w').close()\n" + raises("OSError", write)
     code += raises("OSError", "open('/new', 'w')") + raises("OSError", "open('/dev/new', 'w')")
