@@ -1,4 +1,4 @@
-"""Chain of thought: one call, whose steps and answer are parsed as they come."""
+"""Chain of thought: one call, whose reply is parsed as it comes."""
 
 from typing import Final
 
@@ -18,7 +18,7 @@ from proxy.http.replies import Responder
 from proxy.methods import prompts, wire
 from proxy.methods.run import Run
 from proxy.methods.sampling import patience_after
-from proxy.methods.trace import Found, Step, TraceParser
+from proxy.methods.trace import Step, TraceParser
 
 #: The most characters of a trace, and of its answer, that the books keep.
 STORED_LENGTH_MAX: Final = 100_000
@@ -136,6 +136,7 @@ class _Relay:
         self._chunks.tail()
         last = self._rewritten()
         last += self._told(parser.close(reply.call.standing.stop == "complete"))
+        last += self._answer()
         metadata = await _conclude(run, parser, reply.call)
         if self._room < 0:
             message = "The reply is larger than limits.max_response_bytes."
@@ -170,17 +171,18 @@ class _Relay:
         if self._shows:
             return wire.chunk(chunk, [choice | {"finish_reason": None}]) if fields else b""
         kept = {key: value for key, value in _without_reasoning(fields).items() if value}
-        return wire.chunk(chunk, wire.delta(kept)) + told if kept else told
+        return wire.chunk(chunk, wire.delta(kept)) if kept else b""
 
-    def _told(self, found: list[Found]) -> bytes:
-        """What the parser's findings add: steps beside a shown trace, else the answer."""
-        run, events = self._run, self._run.choice.events
-        if self._shows:
-            steps = [each for each in found if events and isinstance(each, Step)]
-            return b"".join(wire.step_event(run, step) for step in steps)
-        text = "".join(each for each in found if isinstance(each, str))
-        if not text:
+    def _told(self, steps: list[Step]) -> bytes:
+        if not (self._shows and self._run.choice.events):
             return b""
-        if events:
-            return wire.event(run, "llm_token", token=text)
+        return b"".join(wire.step_event(self._run, step) for step in steps)
+
+    def _answer(self) -> bytes:
+        """All the content of a reply whose reasoning is hidden."""
+        text = self._parser.answer
+        if self._shows or not text:
+            return b""
+        if self._run.choice.events:
+            return wire.event(self._run, "llm_token", token=text)
         return wire.chunk(self._like, wire.delta({"content": text}))

@@ -15,7 +15,7 @@ from ledger.policy import Strength
 from ledger.quantities import shown
 from proxy.calls.upstreams import CREDENTIAL_HEADERS
 from proxy.http.identify import check_model
-from proxy.methods import patterns, prompts, wire
+from proxy.methods import markup, patterns, prompts, wire
 from proxy.methods.answers import extract, normalise
 from proxy.methods.run import Run
 from proxy.methods.sampling import NOT_SENT, Sample
@@ -123,7 +123,8 @@ class Verifier:
     def _fits(self, text: str) -> bool:
         settings = self.settings
         if settings.exact is not None:
-            return normalise(extract(text) or text) == normalise(settings.exact)
+            answer = extract(text) or markup.without_thinking(text)
+            return normalise(answer) == normalise(settings.exact)
         if settings.regex is not None:
             return patterns.matches(settings.regex, text)
         assert settings.json_schema is not None
