@@ -10,6 +10,7 @@ from multidict import CIMultiDict
 from ledger.errors import NotFound
 from ledger.policy import DEFAULT
 from ledger.stores.base import StoreError
+from proxy import methods
 from proxy.calls.background import Ticket
 from proxy.calls.catalogue import Catalogue
 from proxy.calls.endpoints import Endpoint
@@ -90,6 +91,7 @@ async def count(
     caller, limits = await current_caller(daemon, request), daemon.settings.limits
     raw = await read_body(request, limits.max_body_bytes)
     body, router = json_object(raw), daemon.pipeline.router
+    methods.refuse_fields(body)
     await check_previous(daemon, caller, body)
     if dialect is RESPONSES and body.get("model") is None and target.deployment is None:
         upstream = router.home(dialect.api).upstream

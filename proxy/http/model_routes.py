@@ -115,7 +115,9 @@ async def _relay(
             patience = order.patience_seconds or daemon.settings.limits.max_wait_seconds
             order = replace(order, patience_seconds=max(patience - waited, 0.001))
         try:
-            if order.dialect is CHAT and methods.may_apply(daemon, order):
+            if order.dialect is not CHAT:
+                methods.refuse_fields(order.body)
+            elif methods.may_apply(daemon, order):
                 return await methods.respond(daemon, order, responder)
             return await responder.finish(await daemon.pipeline.run(order, responder))
         except KeysChanged:

@@ -2,11 +2,14 @@
 
 from typing import TYPE_CHECKING, Final
 
+from ledger.errors import BadRequest
+
 if TYPE_CHECKING:
     from aiohttp import web
 
     from proxy.calls.order import Order
     from proxy.daemon import Daemon
+    from proxy.dialects.base import Json
     from proxy.http.replies import Responder
 
 #: The fields of a chat request that are ours. None reaches a vendor.
@@ -18,6 +21,16 @@ FIELDS: Final = frozenset(
 def may_apply(daemon: "Daemon", order: "Order") -> bool:
     """Whether a chat request may want a method. Every chat request pays for this check."""
     return daemon.settings.has_default_method or not FIELDS.isdisjoint(order.body)
+
+
+def refuse_fields(body: "Json") -> None:
+    """Raise BadRequest if a request to any route but chat has a field of ours."""
+    if FIELDS.isdisjoint(body):
+        return
+    for field in sorted(FIELDS.intersection(body)):
+        # OpenAI's speech endpoint has a stream_format of its own, with other values.
+        if field != "stream_format" or body[field] in ("openai", "events"):
+            raise BadRequest(f"{field} works only on /v1/chat/completions.", field)
 
 
 async def respond(daemon: "Daemon", order: "Order", responder: "Responder") -> "web.StreamResponse":

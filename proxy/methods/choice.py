@@ -15,7 +15,12 @@ from proxy.dialects.replies import mapping
 from proxy.settings.errors import Origins, Problem
 from proxy.settings.methods import MethodChoice, TaskMethodSettings
 
-_CONFIGS: Final = ("cot_config", "consistency_config", "best_of_config")
+#: The method that reads each config.
+_CONFIGS: Final = {
+    "cot_config": "chain_of_thought",
+    "consistency_config": "self_consistency",
+    "best_of_config": "best_of_n",
+}
 
 
 class Choice(NamedTuple):
@@ -37,6 +42,8 @@ async def choose(daemon: Daemon, order: Order) -> Choice | None:
     choice = None
     if body.get("agent_mode", "") not in (None, "none"):
         choice = await _choice(daemon, order, events)
+    else:
+        _check_all_used(body, MethodChoice())
     if choice is None and events:
         raise BadRequest('stream_format "events" needs an agent_mode.', "stream_format")
     return choice
@@ -49,9 +56,8 @@ async def _choice(daemon: Daemon, order: Order, events: bool) -> Choice | None:
     default = (known and known.method) or TaskMethodSettings()
     method = _merged(body, default, settings.methods.max_n)
     named = "agent_mode" in body
+    _check_all_used(body, method)
     if method.agent_mode == "none":
-        if not named and (stray := [name for name in _CONFIGS if body.get(name) is not None]):
-            raise BadRequest(f"{stray[0]} does nothing without an agent_mode.", "agent_mode")
         return None
     if obstacle := _obstacle(order, method):
         if not named:
@@ -62,6 +68,22 @@ async def _choice(daemon: Daemon, order: Order, events: bool) -> Choice | None:
     if not named and body["messages"][-1].get("role") != "user":
         return None
     return Choice(method, task_type, default.on_low_agreement, events)
+
+
+def _check_all_used(body: Json, method: MethodChoice) -> None:
+    """A request may set nothing that its method ignores. A type's default may, for other ones."""
+    mode = method.agent_mode
+    for name, reader in _CONFIGS.items():
+        if reader == mode or (given := body.get(name)) is None:
+            continue
+        if mode == "none" and "agent_mode" not in body:
+            raise BadRequest(f"{name} does nothing without an agent_mode.", "agent_mode")
+        if given != {}:
+            raise BadRequest(f"{name} is for agent_mode {reader}, and this is {mode}.", name)
+    template = mapping(body.get("cot_config")).get("custom_template")
+    if template is not None and (strategy := method.cot_config.strategy) != "custom":
+        field = "cot_config.custom_template"
+        raise BadRequest(f'{field} needs the strategy "custom", and this is {strategy}.', field)
 
 
 async def _bound_type(daemon: Daemon, order: Order) -> str:
