@@ -17,6 +17,7 @@ from ledger.tasks import DEPTH_MAX, Task, ceilings_of, decode_task, task_terms, 
 from ledger.views import View, balance_view, limits_view, refusal_view, standing_view
 
 STOPS_SHOWN: Final = 100
+#: The page at /ui knows this figure, and takes a full list to mean that there may be more.
 _CHILDREN_SHOWN: Final = 100
 _LOOKED_AT_MAX: Final = 2_000
 

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { count, counted, day, dollars, largest, nano, share } from "./format.js";
-import { empty, money, moneyOf, name, table } from "./parts.js";
+import { empty, money, moneyOf, name, table, unconfirmedOf } from "./parts.js";
 
 const DAY_MILLISECONDS = 86_400_000;
 const LABELS_MAX = 6;
@@ -61,7 +61,7 @@ function column(row, top, labelled) {
       "div.tip",
       h("div.strong", day(row.day)),
       h("div", moneyOf(row), ` for ${counted(row.calls, "call")}`),
-      row.unconfirmed_usd !== "0" && h("div", `${dollars(row.unconfirmed_usd)} unconfirmed`),
+      row.unconfirmed_usd !== "0" && h("div", unconfirmedOf(row), " unconfirmed"),
       row.unpriced_calls > 0 && h("div", `${counted(row.unpriced_calls, "call")} of unknown cost`),
     ),
   );
@@ -73,7 +73,7 @@ export function dayChart(days) {
   const columns = [
     ["Day", (row) => day(row.day)],
     ["Calls", (row) => count(row.calls), "number"],
-    ["Unconfirmed", (row) => money(row.unconfirmed_usd), "number"],
+    ["Unconfirmed", unconfirmedOf, "number"],
     ["Spent", moneyOf, "number"],
   ];
   return [

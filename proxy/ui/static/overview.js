@@ -11,10 +11,10 @@ import {
   empty,
   heading,
   legend,
-  money,
   moneyOf,
   segments,
   statistic,
+  unconfirmedOf,
 } from "./parts.js";
 
 const SPANS = [7, 14, 30, 90];
@@ -60,7 +60,7 @@ function statistics(total, today, span) {
     { key: "statistics" },
     statistic("Spent today", moneyOf(today), calls(today)),
     statistic(`Spent in ${span} days`, moneyOf(total), calls(total)),
-    statistic("Unconfirmed", money(total.unconfirmed_usd), unconfirmed, address("review")),
+    statistic("Unconfirmed", unconfirmedOf(total), unconfirmed, address("review")),
     statistic(
       "Calls with gaps",
       count(total.calls_with_gaps),

@@ -41,6 +41,12 @@ export function moneyOf({ usd, unpriced_calls: unpriced }) {
   return h("span", { title: "Some calls have no price." }, "≥ ", money(usd));
 }
 
+/** A report does not say which of a row's calls are the unpriced ones, so these may be. */
+export function unconfirmedOf(row) {
+  const unpriced = row.unconfirmed_calls && row.unpriced_calls;
+  return moneyOf({ usd: row.unconfirmed_usd, unpriced_calls: unpriced });
+}
+
 export function time(iso) {
   return h("time", { datetime: iso, title: iso }, moment(iso));
 }

@@ -7,6 +7,7 @@ import { decisions } from "./decisions.js";
 import { h } from "./dom.js";
 import { capital, count, counted, quantities, quantity, words } from "./format.js";
 import {
+  address,
   badge,
   card,
   empty,
@@ -23,6 +24,9 @@ import { statusBadge, whichTask } from "./tasks.js";
 const CALLS_A_PAGE = 25;
 const EVENTS_A_PAGE = 25;
 const RUNS_SHOWN = 12;
+const CHILDREN_SHOWN = 8;
+/** The most sub-tasks that the daemon names. */
+const CHILDREN_MAX = 100;
 
 export async function task(parameters) {
   const { name: id = "" } = parameters;
@@ -58,10 +62,11 @@ export async function task(parameters) {
       standing.pause &&
       h("p.callout", { key: "pause" }, standing.pause.message),
     statistics(standing),
+    standing.children.length > 0 && subTasks(standing),
     h(
       "div.halves",
       { key: "halves" },
-      card("stops", "How its calls stopped", null, stopChain(standing.stops, terms.stops)),
+      card("stops", "How its calls stopped", null, stopChain(standing, terms.stops)),
       card(
         "events",
         "Events",
@@ -98,8 +103,33 @@ function lineage({ scope, type, parent, children, created_at: createdAt }) {
       " UTC",
     ],
     parent && [" · part of ", taskLink(parent, scope)],
-    children.map((child, index) => [index ? ", " : " · sub-tasks: ", taskLink(child, scope)]),
+    children.length > 0 && ` · ${orMore(children)}${counted(children.length, "sub-task")}`,
   ];
+}
+
+const orMore = (children) => (children.length >= CHILDREN_MAX ? "at least " : "");
+
+function subTasks({ children, scope }) {
+  const list = (names) =>
+    h(
+      "ul.names",
+      names.map((child) => h("li", { key: child }, taskLink(child, scope))),
+    );
+  const rest = children.slice(CHILDREN_SHOWN);
+  return card(
+    "children",
+    "Sub-tasks",
+    "The figures above include theirs.",
+    list(children.slice(0, CHILDREN_SHOWN)),
+    rest.length > 0 && h("details.more", h("summary", `Show ${rest.length} more`), list(rest)),
+    children.length >= CHILDREN_MAX &&
+      h(
+        "p.muted.small.note",
+        `These are the first ${CHILDREN_MAX} by name. Any others are under `,
+        h("a", { href: address("tasks") }, "Tasks"),
+        ".",
+      ),
+  );
 }
 
 function statistics(standing) {
@@ -121,7 +151,12 @@ function statistics(standing) {
   );
 }
 
-function stopChain(stops, meanings) {
+function stopChain({ stops, children }, meanings) {
+  if (!stops.length && children.length)
+    return empty(
+      "No call of its own has ended",
+      "How a sub-task's calls stopped is on that sub-task's page.",
+    );
   if (!stops.length)
     return empty(
       "No call has ended yet",

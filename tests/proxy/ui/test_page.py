@@ -171,6 +171,38 @@ def test_tasks_are_paged_and_a_refresh_keeps_typing_and_scrolling(daemon, visit)
     expect(page.locator("#tasks")).not_to_contain_text("many-")
 
 
+def test_a_parent_lists_a_few_sub_tasks_and_says_that_there_are_more(daemon, visit):
+    parent = {"X-Parent-Task-Id": "parent"}
+    daemon.burst([{"task": f"child-{number:03}", "headers": parent} for number in range(101)])
+    page = visit(link(daemon))
+    find(page, "parent")
+
+    expect(page.locator(".heading p")).to_contain_text("at least 100 sub-tasks")
+    expect(page.locator(".statistic").first).to_contain_text("101 calls")
+    expect(page.locator("#stops")).to_contain_text("No call of its own has ended")
+    expect(page.locator("#children")).to_contain_text("These are the first 100")
+    expect(page.locator("#children li:visible")).to_have_count(8)
+    page.get_by_text("Show 92 more").click()
+    page.get_by_role("link", name="child-099").click()
+    expect(page.locator(".heading p")).to_contain_text("part of parent")
+    expect(page.locator("#children")).to_have_count(0)
+
+
+def test_an_unconfirmed_sum_without_an_unpriced_call_is_a_floor(start_daemon, vendor, visit):
+    daemon = start_daemon()
+    vendor.answer(omit_usage=True)
+    daemon.chat(max_tokens=1000)
+    page = visit(link(daemon))
+    tile = page.locator("a.statistic", has_text="Unconfirmed").locator(".value")
+    expect(tile).to_have_text(re.compile(r"^\$0\.01"))
+
+    daemon.chat(model="mystery")
+    refresh(page, ".statistics", "2 calls with no receipt")
+    expect(tile).to_have_text(re.compile(r"^≥ \$0\.01"))
+    expect(page.locator("#days .tip").last).to_contain_text(f"{tile.inner_text()} unconfirmed")
+    expect(page.locator("#days td[data-title=Unconfirmed]").first).to_have_text(tile.inner_text())
+
+
 def test_money_is_exact_beyond_what_a_float_holds(daemon, visit):
     page = visit(f"{daemon.url}/ui")
     amounts = ["90071992.547409931", "1.005", "0.015", "0.5", "0.000000001", "-0.25", "0", None]
