@@ -55,7 +55,10 @@ def _reasoning(row: View) -> str:
 
 
 def _unconfirmed(row: View) -> str:
-    return money(row["unconfirmed_usd"], PLACES) if row["unconfirmed_calls"] else phrases.NOTHING
+    if not row["unconfirmed_calls"]:
+        return phrases.NOTHING
+    floor = row["unpriced_calls"] and row["unconfirmed_usd"] is not None
+    return money(row["unconfirmed_usd"], PLACES) + (_FLOOR if floor else "")
 
 
 def report(view: View) -> None:

@@ -205,7 +205,7 @@ SCHEMAS: Final[Properties] = {
         {
             **_TASK,
             "stops": about(array(STOP), "The last 100, the oldest first."),
-            "children": array(TEXT),
+            "children": about(array(TEXT), "The first 100 sub-tasks, by name."),
             "accounts": about(array(ref("Standing")), "What its next call would meet."),
         }
     ),
