@@ -12,6 +12,9 @@ from proxy.cli.tables import money, safe
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 760, 64, 736, 64, 364
 _LINE, _RADIUS = 22, 9
 _NAME_LENGTH_MAX: Final = 52
+#: The least distance between two marks' centres, and the steps by which one may stand aside.
+_APART, _STEP, _STEPS_MAX = 2 * _RADIUS + 2, 26, 12
+Point = tuple[float, float]
 #: A wider spread of costs is drawn on a logarithmic axis.
 _LINEAR_SPREAD_MAX: Final = 20
 _INK, _FAINT, _GRID = "#1f2328", "#59636e", "#e1e4e8"
@@ -36,13 +39,41 @@ def draw(report: View) -> bytes:
         x, (low, high) = across(float(arm["usd_per_item"])), map(_up, arm["accuracy_interval"])
         bar = f"M{x - 4:.1f} {low:.1f}h8m-4 0V{high:.1f}m-4 0h8"
         _add(svg, "path", d=bar, stroke=_colour(arm, picked), stroke_width=1.5, fill="none")
-    # Where marks overlap, those that matter lie on top.
-    shown.sort(key=lambda each: (_WASTED, _PLAIN, _PICKED).index(_colour(each[1], picked)))
-    for number, arm in shown:
-        _mark(svg, across(float(arm["usd_per_item"])), _up(arm["accuracy"]), number, arm, picked)
+    points = [(across(float(arm["usd_per_item"])), _up(arm["accuracy"])) for _, arm in shown]
+    places = _places(points)
+    for (x, y), place in zip(points, places, strict=True):
+        if place != (x, y):
+            _add(svg, "line", x1=x, y1=y, x2=place[0], y2=place[1], stroke=_FAINT)
+            _add(svg, "circle", cx=x, cy=y, r=3, fill=_INK)
+    if places != points:
+        words = "Marks that would overlap are tied to a dot at their true place."
+        _text(svg, _RIGHT, 42, words, text_anchor="end", fill=_FAINT)
+    for (number, arm), (x, y) in zip(shown, places, strict=True):
+        _mark(svg, x, y, number, arm, picked)
     for number, arm in arms:
         _legend(svg, _BOTTOM + 48 + _LINE * number, number, arm, picked)
     return tostring(svg, encoding="unicode").encode() + b"\n"
+
+
+def _places(points: Sequence[Point]) -> list[Point]:
+    """Where to draw each mark: on its point, or if that is crowded at the nearest free place."""
+    steps = range(-_STEPS_MAX, _STEPS_MAX + 1)
+    # Straight above and below are the interval's bars.
+    moves = [(right * _STEP, down * _STEP) for down in steps for right in steps if right]
+    moves.sort(key=lambda move: math.hypot(*move))
+    places: list[Point] = []
+    for x, y in points:
+        place = x, y
+        if sum(math.dist(place, other) < _APART for other in points) > 1:
+            free = (
+                near
+                for near in ((x + right, y + down) for right, down in moves)
+                if _LEFT <= near[0] <= _RIGHT and _TOP <= near[1] <= _BOTTOM
+                if all(math.dist(near, other) >= _APART for other in (*points, *places))
+            )
+            place = next(free, place)
+        places.append(place)
+    return places
 
 
 def _up(accuracy: float) -> float:
