@@ -42,6 +42,8 @@ class Row(NamedTuple):
     #: The file and line, for messages.
     where: str
     fields: dict[str, Any]
+    #: That of a CSV, whose cells have no types.
+    delimiter: str | None = None
 
 
 def bad_file(where: str, problem: str) -> BadRequest:
@@ -169,7 +171,7 @@ def _csv_rows(name: str, text: str, notes: list[str]) -> Iterator[Row]:
         if not any(value for field, value in fields.items() if field != "id"):
             notes.append(f"{where} has no prompt or answer, and was left out.")
             continue
-        yield Row(where, fields)
+        yield Row(where, fields, delimiter)
 
 
 def _plain(cell: str) -> str:

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+from itertools import islice
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from proxy.dialects.base import Json
 from proxy.methods import patterns
 from proxy.methods.prompts import text_of
+from proxy.sweep import cells
 from proxy.sweep.files import Row, bad_file, read_rows
 from proxy.sweep.grading import Grading, is_correct
 
@@ -36,18 +38,23 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def read_items(path: Path, grading: Grading, notes: list[str]) -> list[Item]:
+def read_items(
+    path: Path, grading: Grading, notes: list[str], mark: cells.Mark | None = None
+) -> list[Item]:
     """`grading` is for the rows that name none. Raises BadRequest, naming the line."""
     items: dict[str, Item] = {}
-    for number, row in enumerate(read_rows(path, notes), 1):
+    rows = list(islice(read_rows(path, notes), ITEMS_MAX + 1))
+    answers = _Answers(rows, mark)
+    for number, row in enumerate(rows, 1):
         if number > ITEMS_MAX:
             raise bad_file(row.where, f"a sweep takes {ITEMS_MAX:,} items at most.")
-        item = _item(row, number, grading)
+        item = _item(row, number, grading, answers)
         if item.id in items:
             raise bad_file(row.where, f"the id {item.id!r} is already used. Give each row its own.")
         items[item.id] = item
     if not items:
         raise bad_file(str(path), "there are no rows.")
+    notes += answers.notes.values()
     if repeats := len(items) - len({digest(item.messages) for item in items.values()}):
         notes.append(f"{path} repeats {repeats} of its prompts, so its intervals are too narrow.")
     if given_away := [item.id for item in items.values() if _gives_itself_away(item)]:
@@ -63,7 +70,47 @@ def _gives_itself_away(item: Item) -> bool:
     return item.grading == "contains" and is_correct(prompt, item.expected, "contains")
 
 
-def _item(row: Row, number: int, usual: Grading) -> Item:
+class _Answers:
+    """Reads each row's expected answers, and notes the first of each kind that took judgement."""
+
+    def __init__(self, rows: list[Row], mark: cells.Mark | None) -> None:
+        self.notes: dict[str, str] = {}
+        self._column = None
+        if rows and (delimiter := rows[0].delimiter):
+            given = (row.fields.get("expected", "") for row in rows)
+            self._column = cells.Column(given, delimiter, mark)
+        elif rows and mark:
+            raise bad_file(rows[0].where, "--decimal is for CSV. JSON's numbers have a point.")
+
+    def of(self, row: Row, grading: Grading, prompt: str) -> list[Any]:
+        given = row.fields.get("expected")
+        if not isinstance(given, str):
+            return given if isinstance(given, list) else [given]
+        if self._column is None:
+            if grading != "regex" and cells.is_unusual(given):
+                self._note(row, "text", "is read as text. If it is a number, write it as one")
+            return [given]
+        if (entries := cells.listed(given)) is not None:
+            self._note(row, "list", "is read as a list of answers, of which any will do")
+            return entries if grading == "regex" or len(entries) == 1 else [*entries, given]
+        if grading == "regex":
+            return [given]
+        try:
+            answers = self._column.answers(given, prompt)
+        except cells.Unclear as error:
+            raise bad_file(row.where, str(error)) from None
+        if answers[0] != given:
+            self._note(row, "number", f"is read as {answers[0]}")
+        elif given.startswith("[") and "," in given:
+            self._note(row, "whole", "is read as one answer, and not as a list of them")
+        return answers
+
+    def _note(self, row: Row, kind: str, words: str) -> None:
+        value = cells.shown(row.fields["expected"])
+        self.notes.setdefault(kind, f"{row.where}: expected {value} {words}.")
+
+
+def _item(row: Row, number: int, usual: Grading, answers: _Answers) -> Item:
     name = _text(row, "id", row.fields.get("id")) or str(number)
     if len(name) > ID_LENGTH_MAX:
         raise bad_file(row.where, f"the id is longer than {ID_LENGTH_MAX} characters.")
@@ -71,7 +118,9 @@ def _item(row: Row, number: int, usual: Grading) -> Item:
     grading = GRADINGS.get(word.casefold()) if word else usual
     if grading is None:
         raise bad_file(row.where, f"grading {word[:40]!r} is not exact, regex or contains.")
-    item = Item(name, _messages(row), _expected(row, grading), grading)
+    messages = _messages(row)
+    given = answers.of(row, grading, text_of(messages[-1]["content"]))
+    item = Item(name, messages, _expected(row, given, grading), grading)
     try:
         json.dumps(item, ensure_ascii=False).encode()
     except UnicodeError:
@@ -113,9 +162,7 @@ def _is_message(value: object) -> bool:
     return isinstance(value, dict) and isinstance(value.get("role"), str) and "content" in value
 
 
-def _expected(row: Row, grading: Grading) -> tuple[str, ...]:
-    given = row.fields.get("expected")
-    answers = given if isinstance(given, list) else [given]
+def _expected(row: Row, answers: list[Any], grading: Grading) -> tuple[str, ...]:
     expected = tuple(_text(row, "expected", each) for each in answers)
     if not (expected and all(expected)):
         raise bad_file(row.where, 'the row has no answer. Give it "expected".')
