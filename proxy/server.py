@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable
-from typing import Final
+from typing import Any, Final
 
 from aiohttp import web
 
@@ -61,8 +61,10 @@ def url_of(listener: socket.socket) -> str:
 
 
 @contextlib.asynccontextmanager
-async def running(setup: Setup, listener: socket.socket) -> AsyncIterator[Daemon]:
-    """A daemon that serves on `listener`. On the way out it drains its calls."""
+async def running(
+    setup: Setup, listener: socket.socket, hurry: asyncio.Event | None = None
+) -> AsyncIterator[Daemon]:
+    """A daemon that serves on `listener`. On the way out it drains its calls, until `hurry`."""
     daemon = Daemon(setup)
     try:
         await _check_store(daemon)
@@ -72,10 +74,21 @@ async def running(setup: Setup, listener: socket.socket) -> AsyncIterator[Daemon
         runner = web.AppRunner(build_app(daemon), shutdown_timeout=_LAST_SECONDS)
         await runner.setup()
         loop, manager = asyncio.get_running_loop(), runner.server
+        handlers: set[asyncio.Task[Any]] = set()
+
+        class Tracked(Connection):
+            """aiohttp forgets a handler whose caller has left, though it may still be in a call."""
+
+            __slots__ = ()
+
+            async def start(self) -> None:
+                if (task := asyncio.current_task()) is not None:
+                    handlers.add(task)
+                    task.add_done_callback(handlers.discard)
+                await super().start()
+
         server = await loop.create_server(
-            lambda: Connection(
-                manager, loop=loop, access_log=None, max_field_size=_HEADER_BYTES_MAX
-            ),
+            lambda: Tracked(manager, loop=loop, access_log=None, max_field_size=_HEADER_BYTES_MAX),
             sock=listener,
             backlog=_BACKLOG,
         )
@@ -83,8 +96,9 @@ async def running(setup: Setup, listener: socket.socket) -> AsyncIterator[Daemon
             yield daemon
         finally:
             server.close()
-            await _drain(daemon)
+            await _drain(daemon, hurry or asyncio.Event())
             await runner.cleanup()
+            await _cut(handlers)
     finally:
         await daemon.close()
 
@@ -194,14 +208,23 @@ async def _check_store(daemon: Daemon) -> None:
         )
 
 
-async def _drain(daemon: Daemon) -> None:
+async def _drain(daemon: Daemon, hurry: asyncio.Event) -> None:
     daemon.ledger.room.close()
     if daemon.requests:
         log.info("Stopping once %d calls in flight have finished", daemon.requests)
     with contextlib.suppress(TimeoutError, asyncio.CancelledError):
         async with asyncio.timeout(daemon.settings.limits.drain_seconds):
-            while daemon.requests:
+            while daemon.requests and not hurry.is_set():
                 await asyncio.sleep(0.02)
+
+
+async def _cut(handlers: set[asyncio.Task[Any]]) -> None:
+    """Cancel the calls that are left, while the store is still open to book them."""
+    for task in handlers:
+        if not task.cancelling():
+            task.cancel()
+    if handlers:
+        await asyncio.wait(handlers, timeout=_LAST_SECONDS)
 
 
 def _log_call(call: Call, rows: Rows) -> None:

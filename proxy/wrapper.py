@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 from urllib.parse import quote
 
@@ -47,6 +47,15 @@ class Prepared(NamedTuple):
     standing: View
 
 
+class Own(NamedTuple):
+    """How to run a daemon of our own."""
+
+    #: Whether the calls still in flight at the end are waited for.
+    drain: bool = True
+    #: What to do in this process before the first call.
+    warm: Callable[[], Awaitable[None]] | None = None
+
+
 async def prepare(ledger: Ledger, job: Job, actor: str) -> Prepared:
     """Give the task its type and ceiling in the store, since the program will send no headers."""
     store, policy, keys = ledger.store, ledger.policy, ledger.keys
@@ -58,6 +67,12 @@ async def prepare(ledger: Ledger, job: Job, actor: str) -> Prepared:
         if not found or unusable(found[0][0], store.now()):
             raise BadRequest("This ledger needs one of its keys: --key, or OPENAI_API_KEY.", "key")
         scope, secret = found[0][0].name, found[0][1]
+    elif job.secret:
+        raise BadRequest(
+            "This ledger has no keys, so --key names none. Give the program a vendor's key in "
+            "that vendor's own variable, such as OPENAI_API_KEY.",
+            "key",
+        )
 
     async def edit(task: Task) -> tuple[Task, dict[str, Any]]:
         return bind(task, policy, job.task_type, None, None), {}
@@ -85,17 +100,46 @@ async def serves(url: str, prepared: Prepared) -> bool:
 
 
 @contextlib.asynccontextmanager
-async def own_daemon(settings: Settings) -> AsyncIterator[str]:
+async def own_daemon(settings: Settings, own: Own) -> AsyncIterator[str]:
     """A daemon on a free loopback port and the same store, for as long as the program runs."""
     settings = settings.model_copy(update={"host": "127.0.0.1", "port": 0, "workers": 1})
     setup, listener = Setup.of(settings), server.listen(settings)
-    async with server.running(setup, listener):
-        yield server.url_of(listener)
+    if own.warm is not None:
+        await own.warm()
+    hurry = asyncio.Event()
+    with contextlib.ExitStack() as closing:
+        async with server.running(setup, listener, hurry) as daemon:
+            try:
+                yield server.url_of(listener)
+            finally:
+                if not own.drain:
+                    hurry.set()
+                elif daemon.requests:
+                    closing.enter_context(on_stop_signals(hurry.set))
+                    words = "waiting for the receipts of calls in flight. Ctrl-C drops them."
+                    print(f"threebooks: {words}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def on_stop_signals(handler: Callable[[], None]) -> Iterator[None]:
+    loop = asyncio.get_running_loop()
+    numbers = () if sys.platform == "win32" else (signal.SIGINT, signal.SIGTERM)
+    for number in numbers:
+        loop.add_signal_handler(number, handler)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            loop.remove_signal_handler(number)
 
 
 @contextlib.asynccontextmanager
 async def daemon_for(
-    prepared: Prepared, url: str | None, port: int, load: Callable[[], Settings]
+    prepared: Prepared,
+    url: str | None,
+    port: int,
+    load: Callable[[], Settings],
+    own: Own | None = None,
 ) -> AsyncIterator[str]:
     """The daemon at `url`; else the one on `port`, if it keeps this ledger; else our own."""
     base = (url or f"http://127.0.0.1:{port}").rstrip("/").removesuffix("/v1")
@@ -107,8 +151,8 @@ async def daemon_for(
             "--data-dir that the daemon has, or leave out --url."
         )
     else:
-        async with own_daemon(load()) as own:
-            yield own
+        async with own_daemon(load(), own or Own()) as address:
+            yield address
 
 
 def environment(url: str, task: str, secret: str | None) -> dict[str, str]:

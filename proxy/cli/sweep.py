@@ -56,12 +56,13 @@ def sweep(
     grading: Annotated[
         str, _option("KIND", "exact, regex or contains, if a row has none.")
     ] = "exact",
+    decimal: Annotated[str | None, _option("MARK", "A CSV's decimal mark: point or comma.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**31, help="A seed to send.")] = None,
     retry: Annotated[bool, _switch("--retry", "Pay again for trials that gave no grade.")] = False,
     keep_answers: Annotated[bool, _switch("--keep-answers", "Store the answers too.")] = False,
     dry_run: Annotated[bool, _switch("--dry-run", "List the arms, and send nothing.")] = False,
     task_type: Annotated[str | None, _option("NAME", "The type of its tasks.", "--type")] = None,
-    key: Annotated[str | None, typer.Option(help="The secret of the key to spend with.")] = None,
+    key: Annotated[str | None, typer.Option(help="The ledger's key, else the vendor's.")] = None,
     url: Annotated[str | None, typer.Option(help="A running daemon on this ledger.")] = None,
     as_json: AsJson = False,
     config: Config = None,
@@ -71,15 +72,19 @@ def sweep(
     from ledger.quantities import parse_count
     from proxy import wrapper
     from proxy.settings import load_settings
-    from proxy.sweep import arms, conduct, folder, items, runner
+    from proxy.sweep import arms, cells, conduct, folder, items, runner, warming
 
     limits = _ceiling({"usd": usd, "total_tokens": total_tokens, "calls": calls}, not dry_run)
     if not (cap := parse_count("max_output_tokens", max_output_tokens)):
         raise BadRequest("--max-output-tokens must be at least 1.")
     if grading not in items.GRADINGS:
         raise BadRequest(f"--grading {grading} is not exact, regex or contains.")
+    if decimal is not None and decimal not in cells.MARKS:
+        raise BadRequest(f"--decimal {decimal} is not point or comma.")
     settings, notes = settings_for_store(config, data_dir), list[str]()
-    task_set = items.read_items(tasks, items.GRADINGS[grading], notes)
+    task_set = items.read_items(
+        tasks, items.GRADINGS[grading], notes, cells.MARKS.get(decimal or "")
+    )
     choices = arms.Choices(model, effort or (), method or (), cap, seed, task_type)
     planned = arms.make_arms(choices, settings)
     for note in notes:
@@ -89,21 +94,27 @@ def sweep(
         return
     out = out or Path(f"{tasks.stem}.sweep")
     load = partial(load_settings, config, data_dir)
+    warm = warming.warm_translation if arms.translates(planned, settings) else None
+    # No call outlasts its trial unless it was dropped, so there is nothing to drain.
+    own = wrapper.Own(drain=False, warm=warm)
     request = conduct.Request(
         task_set,
         planned,
+        settings,
         folder.Folder(out),
         wrapper.Job((), "", task_type, limits, key),
         actor(),
         runner.Options(concurrency, retry, keep_answers),
         task_type or re.sub(r"[^A-Za-z0-9]+", "-", tasks.stem)[:60].strip("-") or "swept",
         None if compare is None else _earlier(compare, out),
-        partial(wrapper.daemon_for, url=url, port=settings.port, load=load),
+        partial(wrapper.daemon_for, url=url, port=settings.port, load=load, own=own),
     )
     report = with_ledger(settings, partial(conduct.conduct, request=request))
     _print_report(report, out, as_json)
+    if report["stopped"] == conduct.INTERRUPTED:
+        raise typer.Exit(130)
     if report["trials_to_run"]:
-        raise typer.Exit(130 if report["stopped"] == conduct.INTERRUPTED else 1)
+        raise typer.Exit(1)
 
 
 def _ceiling(typed: dict[Dimension, str | None], required: bool) -> dict[Dimension, int]:

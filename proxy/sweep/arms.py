@@ -74,7 +74,7 @@ def make_arms(choices: Choices, settings: Settings) -> list[Arm]:
         route = router.route("chat", model)
         caps = (choices.cap, route.card.max_output_tokens, task_type.per_call.output_tokens)
         cap = min(each for each in caps if each)
-        skipped = _obstacle(level, route, task_type)
+        skipped = _obstacle(level, route, task_type) or _no_room(level, route, task_type, cap)
         request: Json = {"model": model, **_request_fields(method)}
         if level != UNSET and skipped is None:
             request = CHAT.with_effort(request, level, route.card)
@@ -91,6 +91,18 @@ def make_arms(choices: Choices, settings: Settings) -> list[Arm]:
     if all(arm.skipped for arm in arms):
         raise BadRequest(f"No arm can run. {arms[0].skipped}", "effort")
     return arms
+
+
+def translates(arms: Sequence[Arm], settings: Settings) -> bool:
+    """Whether a call of any arm, or of its judge, goes through translation."""
+    router, models = Router(settings, settings.price_book()), set[str]()
+    for arm in (each for each in arms if not each.skipped):
+        models.add(arm.model)
+        if config := arm.method.fields.get("best_of_config"):
+            first = settings.verifiers[config["verifier"]]
+            both = (first, settings.verifiers.get(first.compare_with or "", first))
+            models.update(each.judge for each in both if each.judge)
+    return any(router.route("chat", model).translated for model in models)
 
 
 def _words(options: Sequence[str]) -> list[str]:
@@ -125,6 +137,25 @@ def _obstacle(level: str, route: Route, task_type: TaskTypeSettings) -> str | No
         return f"{route.model} has no effort {level}, only {', '.join(levels)}."
     if (most := task_type.effort.max) and EFFORTS.index(level) > EFFORTS.index(most):
         return f"The task type allows no effort above {most}. Choose another with --type."
+    return None
+
+
+def _no_room(level: str, route: Route, task_type: TaskTypeSettings, cap: int) -> str | None:
+    """Where a level becomes a thinking budget, one that does not fit is lowered or dropped."""
+    model, tokens = route.model.lower(), effort.TOKENS.get(level)
+    budgeted = "gemini-2.5" in model or ("claude" in model and not effort.is_adaptive(route.card))
+    if not (tokens and route.translated and budgeted):
+        return None
+    if "gemini" in model:
+        tokens = min(tokens, effort.TOKENS["high"])
+    words = f"Effort {level} is a thinking budget of {tokens:,} tokens for {route.model}"
+    if (most := task_type.per_call.reasoning_tokens) is not None and most < tokens:
+        return f"{words}, and the task type allows {most:,}. Choose another with --type."
+    if cap <= tokens + 1:
+        return (
+            f"{words}, which leaves no room to answer within a cap of {cap:,}. Raise "
+            "--max-output-tokens, and the task type's own cap if it is lower."
+        )
     return None
 
 

@@ -1,10 +1,8 @@
 """Begin or resume a sweep, run what is due, and leave its report in its folder."""
 
 import asyncio
-import contextlib
-import signal
-import sys
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Final, NamedTuple
 
@@ -18,12 +16,13 @@ from ledger.standings import find_task, task_standing
 from ledger.views import View
 from proxy import wrapper
 from proxy.cli import tables
-from proxy.sweep import plot
+from proxy.settings import Settings
+from proxy.sweep import credentials, plot
 from proxy.sweep.arms import Arm
 from proxy.sweep.folder import FORMAT, PLOT, REPORT, Folder, Plan, Sweep, changes, digests
 from proxy.sweep.items import Item
 from proxy.sweep.report import report_of
-from proxy.sweep.runner import Options, Runner, schedule
+from proxy.sweep.runner import Access, Options, Runner, recost, schedule
 
 INTERRUPTED: Final = "It was interrupted."
 
@@ -31,6 +30,7 @@ INTERRUPTED: Final = "It was interrupted."
 class Request(NamedTuple):
     items: Sequence[Item]
     arms: list[Arm]
+    settings: Settings
     folder: Folder
     #: The ceiling, type and key. Its task is named here.
     job: wrapper.Job
@@ -47,22 +47,69 @@ def tell(words: str) -> None:
     tables.console(stderr=True).print(tables.text(words), soft_wrap=True)
 
 
+class _Interrupts:
+    """The first signal hears out the trials in flight, and a second drops them."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._count = 0
+        self.work: asyncio.Task[None] | None = None
+
+    def __call__(self) -> None:
+        self._count += 1
+        if self._count == 1:
+            tell("Waiting for the trials in flight, which are paid for. Ctrl-C again drops them.")
+            self._runner.stop(INTERRUPTED)
+        elif self._count == 2 and self.work is not None:
+            self.work.cancel()
+
+
 async def conduct(ledger: Ledger, request: Request) -> View:
     folder = request.folder
+    request, keys = await _with_keys(ledger, request)
     with folder.claimed():
         sweep, prepared = await _open(ledger, request)
-        plan, runner = sweep.plan, Runner(sweep, folder, ledger.store, request.options)
-        if due := schedule(sweep, request.items, request.options.retry):
-            async with request.daemon(prepared) as url:
-                await _run(runner, url, prepared.secret, due)
-        for arm, why in runner.given_up.items():
-            tell(f"Gave up on {arm}: {why}")
-        standing = await task_standing(
-            ledger.store, ledger.policy, ledger.keys, plan.scope, plan.task
-        )
-        report = report_of(sweep, standing, runner.stopped, request.type_name, request.earlier)
-        folder.write(REPORT, json.format(json.encode(report)) + b"\n")
-        folder.write(PLOT, plot.draw(report))
+        runner = Runner(sweep, folder, ledger.store, request.options)
+        # The handler stays until the report is written, so that no further signal can lose it.
+        with wrapper.on_stop_signals(interrupts := _Interrupts(runner)):
+            await _recost(ledger, sweep, folder)
+            if due := schedule(sweep, request.items, request.options.retry):
+                async with request.daemon(prepared) as url:
+                    await _run(runner, Access(url, prepared.secret, keys), due, interrupts)
+                await runner.record_dropped()
+                await _recost(ledger, sweep, folder)
+            return await _report(ledger, request, sweep, runner)
+
+
+async def _with_keys(ledger: Ledger, request: Request) -> tuple[Request, Mapping[str, str]]:
+    """On a ledger with no keys of its own, --key is a vendor's."""
+    await ledger.keys.refresh()
+    given, notes = None, list[str]()
+    if request.job.secret and not ledger.keys.required:
+        given = request.job.secret.strip()
+        request = request._replace(job=request.job._replace(secret=None))
+    keys = credentials.vendor_keys(request.arms, request.settings, given, os.environ, notes)
+    for note in notes:
+        tell(note)
+    # The variable may hold the ledger's own key.
+    return request, {model: key for model, key in keys.items() if not ledger.keys.find(key)}
+
+
+async def _recost(ledger: Ledger, sweep: Sweep, folder: Folder) -> None:
+    for trial in await recost(sweep, ledger.store):
+        folder.append(trial)
+
+
+async def _report(ledger: Ledger, request: Request, sweep: Sweep, runner: Runner) -> View:
+    plan, folder = sweep.plan, request.folder
+    for arm, why in runner.given_up.items():
+        tell(f"Gave up on {arm}: {why}")
+    if request.earlier is not None:
+        await recost(request.earlier, ledger.store)
+    standing = await task_standing(ledger.store, ledger.policy, ledger.keys, plan.scope, plan.task)
+    report = report_of(sweep, standing, runner.stopped, request.type_name, request.earlier)
+    folder.write(REPORT, json.format(json.encode(report)) + b"\n")
+    folder.write(PLOT, plot.draw(report))
     return report
 
 
@@ -94,37 +141,14 @@ async def _open(ledger: Ledger, request: Request) -> tuple[Sweep, wrapper.Prepar
 
 
 async def _run(
-    runner: Runner, url: str, secret: str | None, due: Sequence[tuple[Arm, Item]]
+    runner: Runner, access: Access, due: Sequence[tuple[Arm, Item]], interrupts: _Interrupts
 ) -> None:
     console = tables.console(stderr=True)
     columns = ("Trials", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     with Progress(*columns, console=console, redirect_stdout=False) as progress:
         bar = progress.add_task("", total=len(due))
-        work = asyncio.create_task(runner.run(url, secret, due, lambda: progress.advance(bar)))
-
-        def interrupt() -> None:
-            if runner.stopped:
-                work.cancel()
-            else:
-                tell(
-                    "Waiting for the trials in flight, which are paid for. Ctrl-C again drops them."
-                )
-                runner.stop(INTERRUPTED)
-
-        with _on_signals(interrupt):
-            await asyncio.wait([work])
+        work = asyncio.create_task(runner.run(access, due, lambda: progress.advance(bar)))
+        interrupts.work = work
+        await asyncio.wait([work])
     if not work.cancelled():
         work.result()
-
-
-@contextlib.contextmanager
-def _on_signals(handler: Callable[[], None]) -> Iterator[None]:
-    loop = asyncio.get_running_loop()
-    numbers = () if sys.platform == "win32" else (signal.SIGINT, signal.SIGTERM)
-    for number in numbers:
-        loop.add_signal_handler(number, handler)
-    try:
-        yield
-    finally:
-        for number in numbers:
-            loop.remove_signal_handler(number)

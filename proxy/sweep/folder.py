@@ -45,8 +45,10 @@ class Sweep(NamedTuple):
     attempts: Counter[tuple[str, str]]
 
     def add(self, trial: Trial) -> None:
-        self.trials[trial.arm, trial.item] = trial
-        self.attempts[trial.arm, trial.item] += 1
+        """A second line for one task corrects the first, and is not another attempt."""
+        earlier = self.trials.get(cell := (trial.arm, trial.item))
+        self.trials[cell] = trial
+        self.attempts[cell] += earlier is None or earlier.task != trial.task
 
 
 def digests(items: Sequence[Item]) -> dict[str, Digests]:

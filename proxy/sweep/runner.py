@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Final, NamedTuple
 
@@ -19,7 +19,7 @@ from proxy.dialects.replies import mapping, parse
 from proxy.sweep.arms import Arm
 from proxy.sweep.folder import Folder, Sweep
 from proxy.sweep.items import Item, digest
-from proxy.sweep.trials import Heard, Trial, grade, trial_of
+from proxy.sweep.trials import JUDGE, Heard, Trial, grade, recosted, trial_of
 
 #: An arm is given up for this run after so many errors in a row.
 ERRORS_IN_A_ROW_MAX: Final = 5
@@ -33,8 +33,23 @@ _FOR_NOW: Final = (429, 503, 529)
 _CUT_BACK: Final = {
     "fewer_samples": "A ceiling could not pay for all the samples of a trial.",
     "cap_lowered": "A ceiling could not pay for the whole output cap of a trial.",
+    "effort_lowered": "A ceiling could not pay for the whole thinking budget of a trial.",
+    f"{JUDGE}ceiling_exceeded": "A ceiling could not pay for the judge of a trial.",
     "degraded": "The task type's degrade steps began to change the arms. Use a --type with none.",
 }
+#: What every further trial of the arm would meet too.
+_HOPELESS: Final = {
+    "effort_not_sent": "Its effort was dropped or lowered on the way to the vendor. "
+    "`threebooks gaps` says why.",
+    f"{JUDGE}model_unpriced": "Its judge has no known price. Give it one under `prices:`.",
+}
+
+
+class Access(NamedTuple):
+    url: str
+    #: The ledger's key, and the vendor's for each model whose upstream forwards one.
+    secret: str | None
+    vendor_keys: Mapping[str, str]
 
 
 class Options(NamedTuple):
@@ -65,6 +80,20 @@ def schedule(sweep: Sweep, items: Sequence[Item], retry: bool) -> list[tuple[Arm
     ]
 
 
+async def recost(sweep: Sweep, store: Store) -> list[Trial]:
+    """Read unknown costs from the books again, and give the trials that this has changed."""
+    changed = []
+    for trial in [each for each in sweep.trials.values() if each.usd is None]:
+        if (now := recosted(trial, await _calls(store, sweep, trial.task))) != trial:
+            sweep.add(now)
+            changed.append(now)
+    return changed
+
+
+async def _calls(store: Store, sweep: Sweep, task: str) -> list[Call]:
+    return [call async for call in each_call(store, CallFilter(task, sweep.plan.scope))]
+
+
 class Runner:
     def __init__(self, sweep: Sweep, folder: Folder, store: Store, options: Options) -> None:
         self._sweep, self._folder, self._store, self._options = sweep, folder, store, options
@@ -72,6 +101,8 @@ class Runner:
         self._items = {name: number for number, name in enumerate(sweep.plan.items, 1)}
         self._errors: Counter[str] = Counter()
         self._stopping = asyncio.Event()
+        #: The trials that have been sent and have no line yet, by task.
+        self._in_flight: dict[str, tuple[Arm, Item]] = {}
         #: Why the sweep stopped early, and why each arm that was given up was.
         self.stopped: str | None = None
         self.given_up: dict[str, str] = {}
@@ -82,28 +113,30 @@ class Runner:
         self._stopping.set()
 
     async def run(
-        self,
-        url: str,
-        secret: str | None,
-        due: Sequence[tuple[Arm, Item]],
-        ended: Callable[[], None],
+        self, access: Access, due: Sequence[tuple[Arm, Item]], ended: Callable[[], None]
     ) -> None:
         plan = self._sweep.plan
         headers = {"Content-Type": "application/json", "X-Parent-Task-Id": plan.task}
         if plan.task_type:
             headers["X-Task-Type"] = plan.task_type
-        if secret:
-            headers["Authorization"] = f"Bearer {secret}"
+        if access.secret:
+            # This leaves Authorization free for a vendor's key.
+            headers["x-api-key"] = access.secret
         timeout, connector = ClientTimeout(total=REQUEST_SECONDS_MAX), TCPConnector(limit=0)
         async with ClientSession(headers=headers, timeout=timeout, connector=connector) as client:
-            queue, target = iter(due), f"{url}/v1/chat/completions"
-            count = self._options.concurrency
-            await asyncio.gather(*(self._work(client, target, queue, ended) for _ in range(count)))
+            queue, count = iter(due), self._options.concurrency
+            await asyncio.gather(*(self._work(client, access, queue, ended) for _ in range(count)))
+
+    async def record_dropped(self) -> None:
+        """Give a line to each trial that `run` had out when it was cancelled."""
+        for task, (arm, item) in list(self._in_flight.items()):
+            if calls := await self._calls(task):
+                self._record(arm, item, None, calls)
 
     async def _work(
         self,
         client: ClientSession,
-        url: str,
+        access: Access,
         queue: Iterator[tuple[Arm, Item]],
         ended: Callable[[], None],
     ) -> None:
@@ -112,12 +145,12 @@ class Runner:
                 return
             try:
                 if arm.name not in self.given_up:
-                    await self._try(client, url, arm, item)
+                    await self._try(client, access, arm, item)
             except (BadRequest, StoreError) as error:
                 self.stop(str(error))
             ended()
 
-    async def _try(self, client: ClientSession, url: str, arm: Arm, item: Item) -> None:
+    async def _try(self, client: ClientSession, access: Access, arm: Arm, item: Item) -> None:
         # Calls under a task that has no line yet were made by a run that was then killed.
         while calls := await self._calls(self._task(arm, item)):
             if not is_due(self._record(arm, item, None, calls), self._options.retry):
@@ -126,7 +159,8 @@ class Runner:
             if self.stopped:
                 return
             task = self._task(arm, item)
-            heard = await _send(client, url, task, arm, item)
+            self._in_flight[task] = arm, item
+            heard = await _send(client, access, task, arm, item)
             calls = await self._calls(task)
             trial = self._record(arm, item, heard, calls)
             if heard is None:
@@ -146,23 +180,26 @@ class Runner:
         return f"{self._sweep.plan.task}.{self._arms[arm.name]}.{self._items[item.id]}.{attempt}"
 
     async def _calls(self, task: str) -> list[Call]:
-        wanted = CallFilter(task, self._sweep.plan.scope)
-        return [call async for call in each_call(self._store, wanted)]
+        return await _calls(self._store, self._sweep, task)
 
     def _record(self, arm: Arm, item: Item, heard: Heard | None, calls: list[Call]) -> Trial:
         given = grade(arm, item, heard, calls)
         trial = trial_of(arm, item, self._task(arm, item), given, heard, calls)
         if not self._options.keep_answers:
             trial = replace(trial, answer=None)
+        self._in_flight.pop(trial.task, None)
         self._sweep.add(trial)
         self._folder.append(trial)
         return trial
 
     def _heed(self, trial: Trial, heard: Heard) -> None:
-        if trial.reason == "model_unpriced":
-            self.given_up[trial.arm] = heard.message
+        reason = trial.reason or ""
+        if reason == "model_unpriced" or reason in _HOPELESS:
+            self.given_up[trial.arm] = _HOPELESS.get(reason, heard.message)
+        elif reason.startswith(JUDGE) and reason not in _CUT_BACK:
+            self.stop(f"The ledger turned away a trial's judge ({reason.removeprefix(JUDGE)}).")
         elif trial.outcome == "refused":
-            self.stop(_CUT_BACK.get(trial.reason or "", heard.message))
+            self.stop(_CUT_BACK.get(reason, heard.message))
         elif trial.outcome != "error":
             self._errors[trial.arm] = 0
         else:
@@ -172,12 +209,15 @@ class Runner:
                 self.given_up[trial.arm] = f"{ERRORS_IN_A_ROW_MAX} errors in a row. Last: {last}"
 
 
-async def _send(client: ClientSession, url: str, task: str, arm: Arm, item: Item) -> Heard | None:
+async def _send(
+    client: ClientSession, access: Access, task: str, arm: Arm, item: Item
+) -> Heard | None:
+    url, headers = f"{access.url}/v1/chat/completions", {"X-Task-Id": task}
+    if key := access.vendor_keys.get(arm.model):
+        headers["Authorization"] = f"Bearer {key}"
     body, began = json.encode(arm.request | {"messages": item.messages}), perf_counter()
     try:
-        async with client.post(
-            url, data=body, headers={"X-Task-Id": task}, allow_redirects=False
-        ) as response:
+        async with client.post(url, data=body, headers=headers, allow_redirects=False) as response:
             data = await response.read()
     except (ClientError, OSError):
         return None

@@ -1,10 +1,12 @@
 """One item put to one arm: its grade from the reply, and its figures from the books."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Final, Literal, NamedTuple, get_args
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from ledger.amounts import SECOND, format_usd
 from ledger.records import Call
@@ -12,7 +14,7 @@ from proxy.dialects.base import Json
 from proxy.dialects.replies import mapping, mappings
 from proxy.methods.answers import extract
 from proxy.methods.prompts import text_of
-from proxy.sweep.arms import Arm
+from proxy.sweep.arms import UNSET, Arm
 from proxy.sweep.grading import is_correct
 from proxy.sweep.items import Item
 
@@ -23,6 +25,10 @@ OUTCOMES: Final[tuple[Outcome, ...]] = get_args(Outcome)
 #: The outcomes that accuracy is a share of. The others say nothing of the model's skill.
 GRADED: Final = OUTCOMES[:4]
 KEPT_ANSWER_LENGTH_MAX: Final = 2_000
+#: Begins the reason of a trial whose judge the ledger turned away. The refusal's code follows.
+JUDGE: Final = "judge_"
+#: A declined call is not in the books, so a candidate's note is the only word of it.
+_JUDGE_DECLINED: Final = re.compile(r"the judge's call was not admitted \((\w+)\)")
 
 
 class Trial(Struct, frozen=True):
@@ -82,6 +88,11 @@ def grade(arm: Arm, item: Item, heard: Heard | None, calls: Sequence[Call]) -> G
         return Grade("error", "fallback_model")
     method = mapping(heard.body.get("threebooks"))
     samples = mappings(method.get("samples") or method.get("candidates"))
+    for sample in samples:
+        if declined := _JUDGE_DECLINED.search(str(sample.get("note"))):
+            return Grade("refused", JUDGE + declined[1])
+    if arm.effort != UNSET and any(map(_lost_effort, own)):
+        return Grade("error", "effort_not_sent")
     if any(sample.get("stop") in ("error", "timeout", "aborted") for sample in samples):
         # What is left of the vote is a smaller, cheaper arm.
         return Grade("error", "sample_failed")
@@ -113,7 +124,17 @@ def _cut_back(calls: Sequence[Call]) -> str | None:
                 return "fewer_samples"
             if gap.kind == "limit_clamped" and call.standing.stop == "truncated":
                 return "cap_lowered"
+    for call in _own(calls):
+        clamped = any(gap.kind == "limit_clamped" and gap.cause == "ceiling" for gap in call.gaps)
+        if clamped and _lost_effort(call):
+            return "effort_lowered"
     return None
+
+
+def _lost_effort(call: Call) -> bool:
+    return any(
+        gap.kind in ("budget_dropped", "budget_degraded") and gap.field != "n" for gap in call.gaps
+    )
 
 
 def _billed(calls: Sequence[Call]) -> list[Call]:
@@ -131,15 +152,6 @@ def trial_of(
     billed, own = _billed(calls), [call for call in _own(calls) if call.state != "refused"]
     # An answer with no call behind it is one whose receipt the store has yet to take.
     booked = bool(billed) or heard is None or heard.status != 200
-    priced = booked and all(
-        call.state in ("settled", "resolved") and not call.standing.charge.unpriced
-        for call in billed
-    )
-    counts = [
-        getattr(call.receipt, name, None)
-        for call in billed
-        for name in ("input_tokens", "output_tokens")
-    ]
     # The wait for a hold comes of the sweep's own ceiling, not of the arm.
     waited = max((call.opening.waited for call in calls), default=0) / SECOND
     sent = [{**call.budget.sent, **call.limit.sent} for call in own]
@@ -150,11 +162,36 @@ def trial_of(
         given.outcome,
         given.reason,
         len(billed),
-        format_usd(sum(call.standing.charge.usd for call in billed)) if priced else None,
-        sum(count or 0 for count in counts) if booked and None not in counts else None,
+        _usd(billed) if booked else None,
+        _tokens(billed) if booked else None,
         None if heard is None else round(max(heard.seconds - waited, 0), 4),
         dict(Counter(str(call.standing.stop or "unknown") for call in own)),
         [each for place, each in enumerate(sent) if each not in sent[:place]],
         list(dict.fromkeys(call.model_version for call in _billed(own))),
         given.answer,
     )
+
+
+def recosted(trial: Trial, calls: Sequence[Call]) -> Trial:
+    """The trial with its cost as the books have it now, if they still have all its calls."""
+    billed = _billed(calls)
+    if len(calls) < max(trial.calls, 1) or (trial.graded and not billed):
+        return trial
+    return replace(trial, calls=len(billed), usd=_usd(billed), tokens=_tokens(billed))
+
+
+def _usd(billed: Sequence[Call]) -> str | None:
+    priced = all(
+        call.state in ("settled", "resolved") and not call.standing.charge.unpriced
+        for call in billed
+    )
+    return format_usd(sum(call.standing.charge.usd for call in billed)) if priced else None
+
+
+def _tokens(billed: Sequence[Call]) -> int | None:
+    counts = [
+        getattr(call.receipt, name, None)
+        for call in billed
+        for name in ("input_tokens", "output_tokens")
+    ]
+    return None if None in counts else sum(count or 0 for count in counts)

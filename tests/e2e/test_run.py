@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from tests.support.daemon import free_port
+
 AGENT = """
 import json, os, sys, urllib.error, urllib.request
 chat, messages = ("OPENAI_BASE_URL", "/chat/completions"), ("ANTHROPIC_BASE_URL", "/v1/messages")
@@ -63,6 +65,30 @@ def test_it_spends_with_a_key_and_never_through_another_ledgers_daemon(
     assert "keeps this ledger" in keyed.cli("run", "--url", daemon.url, *program, env=key).stderr
     assert keyed.cli("run", "--url", keyed.url, *program, env=key).returncode == 7
     assert len(vendor.seen) == keyed.task("t", "ci")["spent"]["calls"] == 2
+
+
+def test_a_key_that_the_ledger_has_no_use_for_is_refused(daemon):
+    result = daemon.cli("run", "--url", daemon.url, "--key", "sk-mine", "--", "no-such-program")
+
+    assert (result.returncode, "has no keys" in result.stderr) == (2, True)
+
+
+def test_ctrl_c_ends_the_wait_for_a_call_that_outlasts_the_program(daemon, shared_vendor):
+    program = f"import threading; threading.Timer(0, exec, [{AGENT!r}, {{}}]).start(); input(); "
+    command = daemon.command("run", "--", sys.executable, "-c", f"{program}import os; os._exit(0)")
+    env = daemon.env | {"THREEBOOKS_PORT": str(free_port())}
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with (
+        shared_vendor.gate() as gate,
+        subprocess.Popen(command, env=env, text=True, **pipes) as process,
+    ):
+        gate.wait_for(1)
+        print(file=process.stdin, flush=True)
+        assert "Ctrl-C drops them" in process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+
+        assert process.wait(20) == 0
+        assert "1 call with no receipt" in process.stderr.read()
 
 
 def test_a_missing_program_is_named(daemon):

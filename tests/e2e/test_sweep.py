@@ -5,6 +5,7 @@ import math
 import random
 import signal
 import subprocess
+import time
 from collections import Counter
 from xml.etree import ElementTree
 
@@ -28,7 +29,8 @@ RIGHT, WRONG = "ANSWER: 1,000", "ANSWER: 7"
 
 @pytest.fixture(scope="module")
 def daemon(start_shared_daemon):
-    return start_shared_daemon(prices=PRICES, verifiers={"known": {"exact": "1000"}})
+    verifiers = {"known": {"exact": "1000"}, "judge": {"judge": "thinker", "rubric": "Is it so?"}}
+    return start_shared_daemon(prices=PRICES, verifiers=verifiers)
 
 
 def write_tasks(folder, count, words="Question"):
@@ -225,6 +227,93 @@ def test_ctrl_c_and_kill_pay_for_nothing_twice(daemon, shared_vendor, tmp_path):
     assert Counter(map(number, shared_vendor.seen)) == Counter(range(12))
     assert outcomes(report["arms"][0]) == {"correct": 10, "lost": 2}
     assert "--retry" in printed
+
+
+def test_a_second_ctrl_c_drops_the_calls_and_leaves_a_report(daemon, shared_vendor, tmp_path):
+    write_tasks(tmp_path, 4)
+    options = ("--usd", 1, "--method", "direct,self_consistency:3", "--concurrency", 2)
+    words = ("sweep", tmp_path / "quiz.jsonl", "--out", tmp_path / "out", *SMALL, *options)
+    with (
+        shared_vendor.gate() as gate,
+        start(daemon, words, THREEBOOKS_PORT=str(free_port())) as process,
+    ):
+        gate.wait_for(4)
+        process.send_signal(signal.SIGINT)
+        assert any("Waiting for the trials" in line for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(20) == 130
+        assert "Traceback" not in process.stderr.read()
+    report = json.loads((tmp_path / "out" / "report.json").read_text())
+    assert (report["unconfirmed"]["calls"], report["held"]["calls"]) == (4, 0)
+    assert [outcomes(arm) for arm in report["arms"]] == [{"lost": 1}, {"lost": 1}]
+    assert [arm["stops"] for arm in report["arms"]] == [{"aborted": 1}, {"aborted": 3}]
+
+
+def test_a_judge_that_the_ceiling_cannot_pay_stops_the_sweep(daemon, shared_vendor, tmp_path):
+    shared_vendor.behave = lambda seen: Behaviour(
+        text="SCORE: 9" if seen.model == "thinker" else RIGHT
+    )
+    write_tasks(tmp_path, 6)
+    options = (*SMALL, "--method", "best_of_n:2:judge", "--concurrency", 1)
+    report, printed = sweep(daemon, tmp_path, *options, "--usd", "0.008", status=1)
+    assert outcomes(report["arms"][0]) == {"refused": 1} and len(shared_vendor.seen) <= 2
+    assert "A ceiling could not pay for the judge" in printed
+    report, _ = sweep(daemon, tmp_path, *options, "--usd", 5)
+    assert outcomes(report["arms"][0]) == {"correct": 6}
+
+
+def test_a_resolved_cost_is_read_on_resuming(daemon, shared_vendor, tmp_path):
+    shared_vendor.answer(text=RIGHT, omit_usage=True)
+    write_tasks(tmp_path, 1)
+    assert sweep(daemon, tmp_path, *SMALL, "--usd", 1)[0]["arms"][0]["usd"] is None
+    (call,) = daemon.calls(json.loads((tmp_path / "out" / "trials.jsonl").read_text())["task"])
+    assert daemon.cli("resolve", call["id"], "--usd", "0.0005").returncode == 0
+    (arm,) = sweep(daemon, tmp_path, *SMALL, "--usd", 1)[0]["arms"]
+    assert (arm["usd"], arm["tokens"], len(shared_vendor.seen)) == ("0.0005", None, 1)
+
+
+def test_a_vendors_key_is_forwarded_and_the_ledgers_is_not(start_daemon, vendor, tmp_path):
+    write_tasks(tmp_path, 1)
+    daemon = start_daemon(upstreams=[{"vendor": "openai", "base_url": f"{vendor.url}/v1"}])
+    sweep(daemon, tmp_path, *SMALL, "--usd", 1, "--key", "sk-mine")
+    assert vendor.seen[0].headers["Authorization"] == "Bearer sk-mine"
+    assert all("sk-mine" not in path.read_text() for path in (tmp_path / "out").iterdir())
+
+    made = daemon.admin("POST", "/ledger/keys", json={"name": "ci"}).json()
+    report, _ = sweep(daemon, tmp_path, *SMALL, "--usd", 1, "--key", made["secret"], out="keyed")
+    assert report["scope"] == "ci" and made["secret"] not in str(vendor.seen[1].headers)
+
+
+def test_translation_is_loaded_untimed_and_a_lowered_effort_gets_no_grade(
+    start_daemon, vendor, tmp_path
+):
+    vendor.answer(text=RIGHT)
+    write_tasks(tmp_path, 2)
+    daemon = start_daemon(upstreams=[{"vendor": "anthropic", "base_url": vendor.url}])
+    words = ("sweep", tmp_path / "quiz.jsonl", "--model", "claude-haiku-4-5", "--json")
+    words += ("--effort", "xhigh", "--max-output-tokens", 16_000, "--concurrency", 1, "--usd", 0.03)
+    began = time.monotonic()
+    done = daemon.cli(*words, env={"THREEBOOKS_PORT": str(free_port())})
+    seconds = time.monotonic() - began
+
+    report = json.loads(done.stdout)
+    assert report["arms"][0]["reasons"] == {"effort_lowered": 1}
+    assert "whole thinking budget" in report["stopped"] and len(vendor.seen) == 1
+    trial = json.loads((daemon.directory / "quiz.sweep" / "trials.jsonl").read_text())
+    assert trial["seconds"] < seconds / 4
+
+
+def test_an_effort_that_the_daemon_lowers_ends_its_arm(start_daemon, vendor, tmp_path):
+    write_tasks(tmp_path, 3)
+    daemon = start_daemon(prices=PRICES, task_types={"default": {"effort": {"max": "low"}}})
+    # The daemon keeps the limit that the sweep's config no longer shows.
+    daemon.config_path = daemon.directory / "other.yaml"
+    daemon.rewrite_config(daemon.config | {"task_types": None})
+    options = ("--model", "thinker", "--effort", "high", "--concurrency", 1, "--usd", 1)
+    report, printed = sweep(daemon, tmp_path, *options, status=1)
+    assert report["arms"][0]["reasons"] == {"effort_not_sent": 1}
+    assert "Its effort was dropped or lowered" in printed and len(vendor.seen) == 1
 
 
 def test_a_change_is_not_resumed_onto_but_compared(daemon, shared_vendor, tmp_path):
