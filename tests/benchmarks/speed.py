@@ -47,16 +47,24 @@ def compare(case, shape, gateways, directory, options):
     def median(name, figure):
         return statistics.median(getattr(load, figure) for load in rounds[name])
 
-    bare = gateways[0].name
+    def to_bare(name, figure, form):
+        """The median of each round's own ratio, and the middle half of them."""
+        pairs = zip(rounds[name], rounds[gateways[0].name], strict=True)
+        ratios = [getattr(ours, figure) / getattr(bare, figure) for ours, bare in pairs]
+        if len(ratios) == 1:
+            return f"{ratios[0]:{form}}"
+        low, middle, high = statistics.quantiles(ratios, method="inclusive")
+        return f"{middle:{form}} ({low:{form}} to {high:{form}})"
+
     rig.print_table(
         [case, "Calls/s", "Of bare", "Median ms", "Times bare", "p99 ms", "CPU µs a call"],
         [
             [
                 name,
                 f"{median(name, 'per_second'):,.0f}",
-                f"{median(name, 'per_second') / median(bare, 'per_second'):.1%}",
+                to_bare(name, "per_second", ".0%"),
                 f"{median(name, 'median_ms'):.2f}",
-                f"{median(name, 'median_ms') / median(bare, 'median_ms'):.1f}",
+                to_bare(name, "median_ms", ".1f"),
                 f"{median(name, 'p99_ms'):.1f}",
                 f"{median(name, 'cpu_microseconds'):,.0f}",
             ]
