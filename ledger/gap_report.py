@@ -95,9 +95,10 @@ async def gap_report(store: Store, wanted: GapFilter, limit: int) -> View:
         looked_at += 1
         if looked_at == CALLS_MAX:
             break
+    _, archived = await register.read(store)
     return {
         "data": newest + of_bills[:limit],
         "summary": summary.rows(),
         "complete": looked_at < CALLS_MAX,
-        "archives": (await register.read(store))[1].files_between(calls.since, calls.until),
+        "archives": sorted(archived.files_between(calls.since, calls.until)),
     }

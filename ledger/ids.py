@@ -31,6 +31,10 @@ def first_id_at(at: int) -> str:
     return f"{max(at, 0):014x}"
 
 
+def time_of(an_id: str) -> int:
+    return int(an_id[:14], 16)
+
+
 def to_datetime(at: int) -> datetime:
     return _EPOCH + at * _MICROSECOND
 

@@ -19,7 +19,7 @@ from ledger.records import encode
 from ledger.stores.base import Change, Put, Store
 from ledger.views import ceilings_view
 
-_SECRET_PREFIX: Final = "tb_"
+SECRET_PREFIX: Final = "tb_"
 _decode = json.Decoder(Key).decode
 
 
@@ -87,7 +87,7 @@ class Keyring:
         """Store a key like `wanted` under a new secret, which is returned and never kept."""
         name = layout.checked_name(wanted.name, "name")
         self._check(wanted)
-        secret = _SECRET_PREFIX + secrets.token_urlsafe(32)
+        secret = SECRET_PREFIX + secrets.token_urlsafe(32)
         while True:
             await self.refresh()
             now, earlier = self._store.now(), self.named(name)

@@ -75,20 +75,10 @@ async def running(
         await runner.setup()
         loop, manager = asyncio.get_running_loop(), runner.server
         handlers: set[asyncio.Task[Any]] = set()
-
-        class Tracked(Connection):
-            """aiohttp forgets a handler whose caller has left, though it may still be in a call."""
-
-            __slots__ = ()
-
-            async def start(self) -> None:
-                if (task := asyncio.current_task()) is not None:
-                    handlers.add(task)
-                    task.add_done_callback(handlers.discard)
-                await super().start()
-
         server = await loop.create_server(
-            lambda: Tracked(manager, loop=loop, access_log=None, max_field_size=_HEADER_BYTES_MAX),
+            lambda: Connection(
+                handlers, manager, loop=loop, access_log=None, max_field_size=_HEADER_BYTES_MAX
+            ),
             sock=listener,
             backlog=_BACKLOG,
         )

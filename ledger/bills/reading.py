@@ -9,6 +9,7 @@ from typing import Final
 from ledger.bills.csv_files import Spelling, read_csv
 from ledger.bills.exports import Export, bad_file
 from ledger.bills.json_pages import read_json
+from ledger.user_files import read_at_most
 
 FILE_BYTES_MAX: Final = 128 * 2**20
 _JSON: Final = re.compile(r"[\s\ufeff]*(\{|\[\s*[\[{\]])")
@@ -23,13 +24,8 @@ _NOT_TEXT: Final = {
 
 
 def read_file(path: Path, spelling: Spelling) -> list[Export]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(FILE_BYTES_MAX + 1)
-    except OSError as error:
-        raise bad_file(str(path), f"cannot be read ({error.strerror}).") from None
-    if len(data) > FILE_BYTES_MAX:
-        raise bad_file(str(path), f"over {FILE_BYTES_MAX >> 20} MiB. Export fewer days at a time.")
+    too_large = f"over {FILE_BYTES_MAX >> 20} MiB. Export fewer days at a time."
+    data = read_at_most(path, FILE_BYTES_MAX, too_large, bad_file)
     return read_bytes(str(path), data, spelling)
 
 

@@ -8,7 +8,7 @@ from msgspec import field, json
 
 from ledger import layout
 from ledger.history import archive_file
-from ledger.ids import first_id_at
+from ledger.ids import time_of
 from ledger.records import Call, Record, encode
 from ledger.stores.base import Change, Put, Store, StoreError
 
@@ -37,13 +37,13 @@ class Register(Record, frozen=True):
     def writing(self, revision: int) -> Change:
         return Change(puts=[self.put(revision)], makes_room=True)
 
-    def files_between(self, since: int | None, until: int | None) -> list[str]:
+    def files_between(self, since: int | None, until: int | None) -> dict[str, tuple[str, str]]:
         """The archives that may have calls begun from `since` and before `until`."""
-        return [
-            path
-            for path, (first, last) in sorted(self.files.items())
-            if last >= first_id_at(since or 0) and (until is None or first < first_id_at(until))
-        ]
+        return {
+            path: (first, last)
+            for path, (first, last) in self.files.items()
+            if (since or 0) <= time_of(last) and (until is None or time_of(first) < until)
+        }
 
     def beginning(self, move: Move) -> "Register":
         ids = (*self.files.get(move.path, ()), *move.call_ids)

@@ -8,7 +8,7 @@ from ledger import layout
 from ledger.accounts import NEVER
 from ledger.events import Event, decode_event
 from ledger.history import register
-from ledger.ids import first_id_at, iso
+from ledger.ids import iso, time_of
 from ledger.paging import PAGE, read_calls
 from ledger.queries import id_span
 from ledger.records import Call
@@ -40,13 +40,13 @@ class History:
     async def open(self) -> None:
         _, known = await register.read(self._ledger)
         # Newest first. Those before the span count too, for what people did to its tasks.
-        for path, ends in sorted(known.files.items(), key=lambda item: item[1], reverse=True):
-            if _time_of(ends[0]) < self._until:
-                self._problems[path] = await self._add(Path(path), ends)
+        files = known.files_between(None, self._until)
+        for path, ends in sorted(files.items(), key=lambda item: item[1], reverse=True):
+            self._problems[path] = await self._add(Path(path), ends)
         # A fixed end, so that a busy ledger cannot keep the replay going.
         newest = id_span("", None, 1, True, 0, self._until)
         ids = [each for store in self._stores for each in await store.scan_calls(newest)]
-        self._end = _time_of(max(ids)) + 1 if ids else 0
+        self._end = time_of(max(ids)) + 1 if ids else 0
 
     async def aclose(self) -> None:
         for archive in self._archives:
@@ -85,15 +85,15 @@ class History:
     async def archives(self) -> list[View]:
         """The archives that reach into the span, any that were begun meanwhile included."""
         _, known = await register.read(self._ledger)
+        files = known.files_between(self._since, self._until)
         return [
             {
                 "file": path,
-                "first_call_at": iso(_time_of(first)),
-                "last_call_at": iso(_time_of(last)),
+                "first_call_at": iso(time_of(first)),
+                "last_call_at": iso(time_of(last)),
                 "problem": self._problems.get(path, "it was begun during the replay"),
             }
-            for path, (first, last) in sorted(known.files.items(), key=lambda item: item[1])
-            if self._since <= _time_of(last) and _time_of(first) < self._until
+            for path, (first, last) in sorted(files.items(), key=lambda item: item[1])
         ]
 
     @property
@@ -122,7 +122,3 @@ class History:
             if wanted := [each for each in ids if each not in found]:
                 found.update((call.id, call) for call in await read_calls(store, wanted))
         return [found[each] for each in ids if each in found]
-
-
-def _time_of(call_id: str) -> int:
-    return int(call_id[: len(first_id_at(0))], 16)

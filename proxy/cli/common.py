@@ -54,11 +54,11 @@ def settings_for_store(config: Path | None, data_dir: Path | None) -> "Settings"
     return load_settings(config, data_dir, need_secrets=False)
 
 
-def command_store(settings: "Settings", existing: bool, seconds: float = _STORE_SECONDS) -> "Store":
+def command_store(settings: "Settings", existing: bool) -> "Store":
     from proxy.home import check_store, store_of
 
     check_store(settings)
-    return store_of(settings, seconds, existing)
+    return store_of(settings, _STORE_SECONDS, existing)
 
 
 def with_ledger(

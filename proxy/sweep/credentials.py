@@ -1,15 +1,12 @@
 """The vendor's key that each arm sends, for upstreams that forward their caller's."""
 
 from collections.abc import Mapping, Sequence
-from typing import Final
 
 from ledger.errors import BadRequest
+from ledger.keyring import SECRET_PREFIX
 from proxy.calls.upstreams import Router, Upstream
 from proxy.settings import Settings
 from proxy.sweep.arms import Arm
-
-#: How the keys and admin tokens that threebooks makes begin.
-_OURS: Final = "tb_"
 
 
 def vendor_keys(
@@ -73,7 +70,8 @@ def _takers(given: str, keyless: Mapping[str, Upstream], settings: Settings) -> 
 
 def _is_vendors(key: str, settings: Settings) -> bool:
     admin = settings.admin_token and settings.admin_token.get_secret_value()
-    return key.isascii() and key.isprintable() and not key.startswith(_OURS) and key != admin
+    ours = key.startswith(SECRET_PREFIX) or key == admin
+    return key.isascii() and key.isprintable() and not ours
 
 
 def _address(upstream: Upstream) -> tuple[str, str]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from ledger.errors import BadRequest
+from ledger.user_files import read_at_most
 
 FILE_BYTES_MAX: Final = 64 * 2**20
 TITLE_LINES_MAX: Final = 50
@@ -60,13 +61,8 @@ def read_rows(path: Path, notes: list[str]) -> Iterator[Row]:
 
 
 def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(FILE_BYTES_MAX + 1)
-    except OSError as error:
-        raise bad_file(str(path), f"cannot be read ({error.strerror}).") from None
-    if len(data) > FILE_BYTES_MAX:
-        raise bad_file(str(path), f"is over {FILE_BYTES_MAX >> 20} MiB. Sweep a sample of it.")
+    too_large = f"is over {FILE_BYTES_MAX >> 20} MiB. Sweep a sample of it."
+    data = read_at_most(path, FILE_BYTES_MAX, too_large, bad_file)
     if data.startswith(_NOT_TEXT):
         raise bad_file(str(path), "is a workbook or an archive. Save it as CSV or JSON Lines.")
     try:
